@@ -1,0 +1,1 @@
+"""An async engine for large-scale parallel rollouts."""

@@ -1,0 +1,1 @@
+"""The job file: its schema, and errors that point at a line."""

@@ -1,0 +1,1 @@
+"""What the policy acts on, and the pool that lends its sessions to rollouts."""

@@ -1,0 +1,42 @@
+"""What the session pool and the episode loop ask of an environment."""
+
+from typing import Any, Protocol
+
+from orchestrator.errors import RetryLater
+from orchestrator.types import Reply, Step, Task
+
+
+class Full(RetryLater):
+    """Every slot is taken. This is backpressure: rollouts wait for a session and lose no attempt."""
+
+    default_kind = "full"
+
+
+class Session(Protocol):
+    """One instance of an environment. It plays one episode at a time and is reused until it faults.
+
+    Callers apply the deadlines. After any exception, timeout or cancellation, only `close` is called.
+    `Refused` fails the rollout and `StopRun` stops the run; anything else plays the episode again.
+    """
+
+    async def reset(self, task: Task) -> Step:
+        """Start an episode. The observation follows `task.messages`; the reward is ignored."""
+
+    async def step(self, reply: Reply) -> Step: ...
+
+    async def state(self) -> Any:
+        """The state at the end of an episode, for graders."""
+
+    async def healthy(self) -> bool:
+        """Asked before a session that has been idle is reused."""
+
+    async def close(self) -> None: ...
+
+
+class Environment(Protocol):
+    """A source of sessions."""
+
+    async def open(self) -> Session:
+        """Raises `Full`, `RetryLater` while the environment is down, or `StopRun` if it can never work."""
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,71 @@
+"""Errors, sorted by what the engine does about them.
+
+Plug-ins may raise anything. Each stage has a default for an exception it does not know; these classes
+override that default.
+"""
+
+import asyncio
+
+
+class ConfigError(Exception):
+    """The config, the task file or the run directory cannot be used. The message says where and why."""
+
+
+class Fault(Exception):
+    """A call went wrong. `kind` is a short label from a small set, since metrics are counted by it."""
+
+    default_kind = "error"
+
+    def __init__(self, message: str, *, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind or self.default_kind
+
+
+class RetryLater(Fault):
+    """The same call may work later. `after_s` is the least time to wait; `overload` lowers concurrency."""
+
+    default_kind = "unavailable"
+
+    def __init__(
+        self, message: str, *, kind: str | None = None, after_s: float | None = None, overload: bool = False
+    ) -> None:
+        super().__init__(message, kind=kind)
+        self.after_s = after_s
+        self.overload = overload
+
+
+class Refused(Fault):
+    """Trying again will not help: the rollout fails, or the feedback call becomes a dead letter."""
+
+    default_kind = "refused"
+
+
+class StopRun(Fault):
+    """No call can work until someone acts. The run stops, and unfinished rollouts stay pending."""
+
+    default_kind = "stopped"
+
+
+def as_fault(error: BaseException) -> Fault:
+    """Classify whatever a plug-in raised; re-raise what is not the plug-in's own doing."""
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, KeyboardInterrupt | GeneratorExit):
+        raise error
+    # A CancelledError that leaks from a plug-in's own sub-task must not pass for ours: the rollout
+    # would vanish without an outcome.
+    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+        raise error
+    fault = Fault(describe(error), kind="exception")
+    fault.__cause__ = error
+    return fault
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception, with the innermost place that raised it."""
+    text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    frame, place = error.__traceback__, None
+    while frame is not None:
+        place = f"{frame.tb_frame.f_code.co_filename.rpartition('/')[2]}:{frame.tb_lineno}"
+        frame = frame.tb_next
+    return f"{text} ({place})" if place else text

@@ -1,0 +1,1 @@
+"""What writes the replies: a model behind HTTP, or a Python callable."""

@@ -1,0 +1,1 @@
+"""Decides which rollout runs next, plays it, and keeps calls within their limits."""

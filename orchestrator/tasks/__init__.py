@@ -1,0 +1,1 @@
+"""Reads task files and turns their rows into tasks."""

@@ -1,0 +1,155 @@
+"""The vocabulary. A task is played as a trajectory, graded with scores, and recorded as a rollout."""
+
+import zlib
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+Message: TypeAlias = dict[str, Any]
+"""One chat message in the OpenAI format: `role`, `content`, and for tools `tool_calls` or `tool_call_id`."""
+
+
+class Task(Struct, kw_only=True, omit_defaults=True):
+    """One row of the task file."""
+
+    id: str
+    messages: list[Message] = []
+    """What the policy sees first: the system prompt and the prompt."""
+    answer: Any = None
+    """The reference for graders, as the file has it."""
+    follow_ups: list[str] = []
+    reset: dict[str, Any] | None = None
+    row: dict[str, Any] = {}
+    """Every column of the row."""
+
+    @property
+    def prompt(self) -> str:
+        """The text of the last user message, or "" if there is none."""
+        return _last_text(self.messages, "user")
+
+    @property
+    def seed(self) -> int:
+        """The same for every rollout of this task, so that a group faces one problem."""
+        return zlib.crc32(self.id.encode()) >> 1
+
+
+class StopReason(StrEnum):
+    """Why an episode ended. None of these is a failure: the trajectory is graded."""
+
+    DONE = "done"
+    TRUNCATED = "truncated"
+    """The environment cut the episode short."""
+    MAX_TURNS = "max_turns"
+    LENGTH = "length"
+    """The reply hit its token limit."""
+    CONTEXT_OVERFLOW = "context_overflow"
+    CONTENT_FILTER = "content_filter"
+
+
+class Reply(Struct, omit_defaults=True):
+    """What the policy answered in one turn."""
+
+    text: str = ""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = []
+    """In the OpenAI format, with `arguments` as the model wrote them."""
+    stop: StopReason | None = None
+    """Set when the reply was cut off, which ends the episode."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Step(Struct, omit_defaults=True):
+    """What an environment answers to a reset or to a reply."""
+
+    observation: str | list[Message] | None = None
+    """What the policy sees next. Text becomes a user message."""
+    reward: float | None = None
+    done: bool = False
+    truncated: bool = False
+    info: dict[str, Any] = {}
+    """Stored for graders and never shown to the policy."""
+
+
+class Turn(Struct, kw_only=True, omit_defaults=True):
+    """The record of one reply and of the environment's answer to it."""
+
+    message: int
+    """Index of the reply in `Trajectory.messages`."""
+    reasoning: str | None = None
+    reward: float | None = None
+    info: dict[str, Any] = {}
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Trajectory(Struct, kw_only=True):
+    """One finished episode, as graders see it."""
+
+    task: Task
+    messages: list[Message]
+    turns: list[Turn] = []
+    stop_reason: StopReason = StopReason.DONE
+    state: Any = None
+    """The environment's final state. The policy never saw it."""
+
+    @property
+    def completion(self) -> str:
+        """The text of the policy's last reply, or "" if it gave none."""
+        # Going by turns keeps a few-shot example in the prompt from passing as the policy's answer.
+        return text_of(self.messages[self.turns[-1].message]) if self.turns else ""
+
+
+class Score(Struct, omit_defaults=True):
+    """One grader's verdict."""
+
+    value: float
+    metrics: dict[str, float] = {}
+    """Named sub-scores."""
+    note: str | None = None
+
+
+class Failure(Struct, frozen=True):
+    """Why a rollout has no reward."""
+
+    stage: str
+    kind: str
+    message: str
+
+
+class Outcome(StrEnum):
+    """How a rollout ended. Every planned rollout gets exactly one."""
+
+    SCORED = "scored"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Rollout(Struct, kw_only=True):
+    """The recorded result of one play of one task."""
+
+    id: str
+    task: Task
+    sample: int
+    variant: str
+    status: Outcome
+    reward: float | None = None
+    """None unless the rollout was scored."""
+    scores: dict[str, Score] = {}
+    error: Failure | None = None
+    trajectory: Trajectory | None = None
+    """For a failed rollout, as far as it got."""
+    seconds: float = 0.0
+
+
+def text_of(message: Message) -> str:
+    """The text of a message whose content is a string, null, or a list of parts."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""
+
+
+def _last_text(messages: list[Message], role: str) -> str:
+    return next((text_of(m) for m in reversed(messages) if m.get("role") == role), "")
