@@ -1,8 +1,10 @@
 """What the session pool and the episode loop ask of an environment."""
 
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
+from orchestrator.config.base import Count, Positive, Section
 from orchestrator.errors import RetryLater
+from orchestrator.secrets import Secrets
 from orchestrator.types import Reply, Step, Task
 
 
@@ -40,3 +42,18 @@ class Environment(Protocol):
         """Raises `Full`, `RetryLater` while the environment is down, or `StopRun` if it can never work."""
 
     async def aclose(self) -> None: ...
+
+
+class EnvironmentSection(Section):
+    type: Any
+    max_sessions: Count | None = None
+    timeout_s: Positive = 120
+    outage_s: Positive = 120
+
+    operational = frozenset({"max_sessions", "timeout_s", "outage_s"})
+    needs_prompt: ClassVar[bool] = False
+    gives_reward: ClassVar[bool] = True
+
+    def build(self, secrets: Secrets) -> Environment:
+        """Called on the event loop."""
+        raise NotImplementedError
