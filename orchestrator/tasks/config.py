@@ -1,0 +1,102 @@
+"""The `tasks` section of a job file. Validating it opens no file and takes no row from an iterable."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from orchestrator.config.base import Count, RelativePath, Section
+
+Column = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+
+_JINJA_TAG = re.compile(r"\{[{%]")
+_SINGLE_BRACES = re.compile(r"\{\s*([^\W\d][\w .-]*?)\s*\}")
+
+
+class TasksConfig(Section):
+    path: RelativePath | None = None
+    rows: Any = Field(default=None, exclude=True, repr=False)
+    """Instead of `path`: any iterable of dicts or `Task`s. Left out of dumps, which would consume it."""
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet"] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+
+    id: Column = "id"
+    prompt: Column = "prompt"
+    answer: Column = "answer"
+    messages: Column = "messages"
+    follow_ups: Column = "follow_ups"
+    reset: Column = "reset"
+
+    template: str | None = None
+    system: str | None = None
+    limit: Count | None = None
+    shuffle: int | None = None
+    """The seed."""
+
+    # Results depend on the tasks that were read, not on where they were kept or how they were saved.
+    operational: ClassVar[frozenset[str]] = frozenset(
+        {"path", "rows", "format", "encoding", "delimiter", "limit", "shuffle"}
+    )
+
+    @field_validator("rows")
+    @classmethod
+    def _iterable(cls, rows: Any) -> Any:
+        if rows is None:
+            return None
+        if isinstance(rows, str | bytes | PurePath):
+            raise ValueError("give a list of rows here, or name a file with `path`")
+        if hasattr(rows, "iloc"):  # iterating a DataFrame gives its column names
+            raise ValueError('pass the rows of a DataFrame: frame.to_dict("records")')
+        if isinstance(rows, Mapping) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
+            raise ValueError(
+                "give a list of rows, such as [{prompt: ..., answer: ...}], or one split of a dataset"
+            )
+        return rows
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            if encoding is not None:
+                "a".encode(encoding)
+        except (LookupError, UnicodeError):
+            raise ValueError("name a text encoding, such as utf-8, cp1252 or shift_jis") from None
+        return encoding
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, delimiter: str | None) -> str | None:
+        if delimiter in ("\\t", "tab"):
+            return "\t"
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+            raise ValueError('give the one character that separates columns, such as ";" or "\\t"')
+        return delimiter
+
+    @field_validator("template")
+    @classmethod
+    def _uses_the_row(cls, template: str | None) -> str | None:
+        # Beside a real tag, single braces are text, as in \boxed{answer}.
+        if template and not _JINJA_TAG.search(template) and (field := _SINGLE_BRACES.search(template)):
+            raise ValueError(
+                f"a column needs double braces: write {{{{ {field[1]} }}}} instead of {field[0]}, "
+                "or put literal text between {% raw %} and {% endraw %}"
+            )
+        return template
+
+    @field_validator("shuffle", mode="before")
+    @classmethod
+    def _seed(cls, shuffle: Any) -> Any:
+        if isinstance(shuffle, bool):
+            return 0 if shuffle else None
+        return shuffle
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path is None and self.rows is None:
+            raise ValueError("give `path` (a task file) or `rows` (the tasks themselves)")
+        if self.path is not None and self.rows is not None:
+            raise ValueError("give `path` or `rows`, not both")
+        return self
