@@ -1,0 +1,1 @@
+"""Plays environments served by OpenEnv, over its WebSocket protocol. Only this package knows that format."""

@@ -1,0 +1,99 @@
+"""Spreads sessions over a job's servers. One that is full, down or silent does not hold up the others."""
+
+from typing import Any
+
+from orchestrator import net, plugins
+from orchestrator.environments.actions import ActionFormat
+from orchestrator.environments.base import Full, Session
+from orchestrator.environments.openenv.config import OpenEnvConfig
+from orchestrator.environments.openenv.server import Server
+from orchestrator.environments.openenv.session import OpenEnvSession, Rules, plain_text
+from orchestrator.errors import RetryLater, StopRun
+from orchestrator.secrets import Secrets
+
+
+class OpenEnv:
+    def __init__(self, config: OpenEnvConfig, secrets: Secrets) -> None:
+        token = config.token_env and secrets.read(config.token_env, needed_by="environment.token_env")
+        self._config = config
+        self._threads = plugins.Threads()
+        self._to_action = self._load(config.action, "reply")
+        self._to_text = self._load(config.observation, "observation") or plain_text
+        self._rules: Rules | None = None
+        self._first: Server | None = None
+        # Half the caller's deadline at most, so that time is left for the next server.
+        reach_s = min(net.CONNECT_TIMEOUT_S, config.timeout_s / 2)
+        self._servers = [
+            Server(url, token=token, reach_s=reach_s, needs_schema=self._to_action is None)
+            for url in dict.fromkeys(config.url)
+        ]
+
+    async def open(self) -> Session:
+        untried = list(self._servers)
+        faults: list[RetryLater] = []
+        while untried:
+            awake = [server for server in untried if not server.resting]
+            if not awake and any(isinstance(fault, Full) for fault in faults):
+                break  # waiting for a slot on a live server beats waiting for a dead one
+            server = min(awake or untried, key=lambda server: server.rank)
+            untried.remove(server)
+            try:
+                connection = await server.connect()
+            except RetryLater as fault:
+                faults.append(fault)
+                continue
+            try:
+                return OpenEnvSession(connection, self._rules_for(server))
+            except BaseException:
+                await connection.close()
+                raise
+        raise _summary(faults)
+
+    async def aclose(self) -> None:
+        self._threads.close()
+        for server in self._servers:
+            await server.aclose()
+
+    def _load(self, target: Any, parameter: str) -> plugins.AsyncCall | None:
+        if target is None:
+            return None
+        function = plugins.load_callable(target, {})
+        plugins.check_signature(function, plugins.name_of(target), parameter)
+        return self._threads.wrap(function)
+
+    def _rules_for(self, server: Server) -> Rules:
+        first = self._first = self._first or server
+        if _fields(server) != _fields(first):
+            raise StopRun(
+                f"{first.where} takes actions with {_fields(first)}, but {server.where} with "
+                f"{_fields(server)}. Every server in environment.url must run the same environment.",
+                kind="mixed_servers",
+            )
+        if self._rules is None:
+            actions = ActionFormat(server.schema or {})
+
+            async def by_schema(reply: str) -> dict[str, Any]:
+                return actions.parse(reply)
+
+            # The schema says nothing of the replies that a user's function understands.
+            instruct = self._config.instructions and self._to_action is None
+            self._rules = Rules(
+                reset=self._config.reset,
+                instructions=actions.instructions if instruct else "",
+                to_action=self._to_action or by_schema,
+                to_text=self._to_text,
+            )
+        return self._rules
+
+
+def _fields(server: Server) -> list[str]:
+    return sorted(server.schema["properties"]) if server.schema else []
+
+
+def _summary(faults: list[RetryLater]) -> RetryLater:
+    if len(faults) == 1:
+        return faults[0]
+    message = "; ".join(map(str, faults))
+    if any(isinstance(fault, Full) for fault in faults):
+        return Full(message)
+    return RetryLater(message, kind=faults[0].kind, after_s=min(f.after_s or 0 for f in faults) or None)

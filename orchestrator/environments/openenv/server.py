@@ -1,0 +1,162 @@
+"""One OpenEnv server. A connection from here has answered a request, so it holds a slot."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from orchestrator import codec, net
+from orchestrator.environments.base import Full
+from orchestrator.environments.openenv import wire
+from orchestrator.environments.openenv.connection import Connection
+from orchestrator.errors import Fault, RetryLater, StopRun
+
+# A server that failed rests for a multiple of the time it cost us: a refused connection is tried again
+# soon, one that timed out much later.
+_REST_FACTOR = 5
+_REST_S = (1.0, 60.0)
+
+
+class Server:
+    def __init__(self, url: str, *, token: str | None, reach_s: float, needs_schema: bool) -> None:
+        base = URL(url)
+        self._base = base.with_scheme({"ws": "http", "wss": "https"}.get(base.scheme, base.scheme))
+        self._client = net.client(url, {"Authorization": f"Bearer {token}"} if token else None)
+        self._has_token = token is not None
+        self._reach_s = reach_s
+        self._needs_schema = needs_schema
+        self._connections: set[Connection] = set()
+        self._connecting = 0
+        self._up = self._ever_up = self._full = False
+        self._rest_until: float | None = None
+        self.where = net.origin(self._base)
+        self.schema: dict[str, Any] | None = None
+        """The action's JSON Schema, once `connect` has succeeded."""
+
+    @property
+    def resting(self) -> bool:
+        """Whether it failed lately, or another caller is already finding out if it is back."""
+        return self._rest_until is not None and (self._connecting > 0 or time.monotonic() < self._rest_until)
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        """Lowest first. A server that never answers has the least load, so load alone would favour it."""
+        return self._connecting > 0 and not self._up, self._full, len(self._connections) + self._connecting
+
+    async def connect(self) -> Connection:
+        """Raises `Full`, `RetryLater` or `StopRun`."""
+        started = time.monotonic()
+        self._connecting += 1
+        try:
+            connection = await self._claim(await self._reach())
+        except Full:
+            self._answered(full=True)
+            raise
+        except BaseException:  # also cancellation, which is how the caller's deadline arrives
+            now = time.monotonic()
+            self._up = False
+            self._rest_until = now + min(max(_REST_FACTOR * (now - started), _REST_S[0]), _REST_S[1])
+            raise
+        finally:
+            self._connecting -= 1
+        self._answered(full=False)
+        self._connections.add(connection)
+        connection.reader.add_done_callback(lambda _: self._released(connection))
+        return connection
+
+    async def aclose(self) -> None:
+        readers = [connection.reader for connection in self._connections]
+        for reader in readers:
+            reader.cancel()
+        try:
+            await asyncio.gather(*readers, return_exceptions=True)
+        finally:
+            await self._client.close()
+
+    def _answered(self, *, full: bool) -> None:
+        self._up = self._ever_up = True
+        self._full = full
+        self._rest_until = None
+
+    def _released(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        self._full = False
+
+    def _route(self, name: str) -> URL:
+        prefix = self._base.raw_path.rstrip("/").removesuffix("/ws")
+        return self._base.with_path(f"{prefix}/{name}", encoded=True).with_query(self._base.query)
+
+    async def _reach(self) -> Connection:
+        try:
+            async with asyncio.timeout(self._reach_s):
+                if self._needs_schema and self.schema is None:
+                    self.schema = await self._fetch_schema()
+                socket = await self._client.ws_connect(self._route("ws"), max_msg_size=net.MAX_BODY_BYTES)
+        except aiohttp.WSServerHandshakeError as error:
+            raise self._refusal("/ws", error.status, error.headers or {}) from None
+        except net.TRANSPORT_ERRORS as error:
+            raise net.transport_fault(error, self._base) from None
+        return Connection(socket, self.where)
+
+    async def _fetch_schema(self) -> dict[str, Any]:
+        async with self._client.get(self._route("schema")) as response:
+            if response.status != 200:
+                raise self._refusal("/schema", response.status, response.headers)
+            body = await net.read_body(response)
+        try:
+            schema = codec.loads(body)["action"]
+            # Every action inherits `metadata`, which is not for the model to write.
+            fields = {name: field for name, field in schema["properties"].items() if name != "metadata"}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._not_openenv("/schema holds no action schema") from None
+        return {**schema, "properties": fields}
+
+    async def _claim(self, connection: Connection) -> Connection:
+        """A full server completes the handshake too, and only then refuses.
+
+        This is outside `_reach`'s deadline: the server first builds the environment, which can be slow.
+        """
+        try:
+            frame = await connection.request("state")
+            if frame.code == "CAPACITY_REACHED":
+                slots = frame.data.get("max_sessions", "its")
+                raise Full(f"{self.where} has all {slots} sessions in use")
+            if frame.code in ("FACTORY_ERROR", "SESSION_ERROR"):
+                fault = wire.fault(frame, f"opening a session on {self.where}")
+                raise RetryLater(str(fault), kind=fault.kind)
+            # Other errors are fine: many environments have no state before their first reset.
+            if frame.type not in ("state", "error"):
+                raise wire.fault(frame, "state")
+        except BaseException as error:
+            connection.reader.cancel()
+            if isinstance(error, Fault) and not isinstance(error, RetryLater):
+                raise self._not_openenv(str(error)) from None
+            raise
+        return connection
+
+    def _refusal(self, route: str, status: int, headers: Mapping[str, str]) -> Fault:
+        said = f"{route} answered HTTP {status}"
+        if status in (401, 403):
+            advice = (
+                "Check the token in the variable that environment.token_env names."
+                if self._has_token
+                else "If it needs a bearer token, name the variable that holds it in environment.token_env."
+            )
+            if (route, status) == ("/ws", 403):
+                advice += " A server with no /ws route, which is not an OpenEnv server, answers this too."
+            return StopRun(f"{self.where}{said}. {advice}", kind="auth")
+        if status in (408, 429) or status >= 500:
+            return RetryLater(f"{self.where}{said}", after_s=net.retry_after(headers))
+        return self._not_openenv(said)
+
+    def _not_openenv(self, evidence: str) -> Fault:
+        if self._ever_up:  # a proxy answers for a server that is restarting
+            return RetryLater(f"{self.where} has stopped answering as OpenEnv: {evidence}")
+        return StopRun(
+            f"{self.where} is not an OpenEnv server: {evidence}. "
+            "Set environment.url to the address under which /ws and /schema are served.",
+            kind="not_openenv",
+        )
