@@ -1,0 +1,1 @@
+"""The built-in graders that compare a reply with the task's answer."""

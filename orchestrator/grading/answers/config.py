@@ -1,0 +1,113 @@
+"""Settings of the answer graders. A task that passes `check_task` is never refused at grading time."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
+
+from orchestrator.config.base import NotBoolean, Positive
+from orchestrator.errors import Refused
+from orchestrator.grading.base import GraderSection, InlineGrader, StagedGrader
+from orchestrator.secrets import Secrets
+from orchestrator.types import Task
+
+
+def _problem(read: Callable[[Any], object], task: Task) -> str | None:
+    try:
+        read(task.answer)
+    except Refused as refusal:
+        return str(refusal)
+    return None
+
+
+def _pattern(value: str) -> str:
+    from orchestrator.grading.answers.pattern import compile_pattern
+
+    compile_pattern(value, ignore_case=False)
+    return value
+
+
+class _TextConfig(GraderSection):
+    ignore_case: bool = False
+
+    def check_task(self, task: Task) -> str | None:
+        from orchestrator.grading.answers.references import expected_texts
+
+        return _problem(expected_texts, task)
+
+
+class ExactConfig(_TextConfig):
+    """The whole reply is the answer."""
+
+    type: Literal["exact"]
+
+    def build(self, secrets: Secrets) -> InlineGrader:
+        from orchestrator.grading.answers.text import ExactGrader
+
+        return ExactGrader(ignore_case=self.ignore_case)
+
+
+class ContainsConfig(_TextConfig):
+    """The reply holds the answer as whole words."""
+
+    type: Literal["contains"]
+
+    def build(self, secrets: Secrets) -> InlineGrader:
+        from orchestrator.grading.answers.text import ContainsGrader
+
+        return ContainsGrader(ignore_case=self.ignore_case)
+
+
+class RegexConfig(_TextConfig):
+    """The pattern's capture group is the answer; without a group, the pattern matches."""
+
+    type: Literal["regex"]
+    pattern: Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
+    timeout_s: Positive = 5.0
+
+    operational: ClassVar[frozenset[str]] = GraderSection.operational | {"timeout_s"}
+
+    def check_task(self, task: Task) -> str | None:
+        from orchestrator.grading.answers.pattern import compile_pattern
+
+        compares = compile_pattern(self.pattern, ignore_case=self.ignore_case).groups
+        return super().check_task(task) if compares else None
+
+    def build(self, secrets: Secrets) -> StagedGrader:
+        from orchestrator.grading.answers.pattern import RegexGrader
+
+        return RegexGrader(self.pattern, ignore_case=self.ignore_case, timeout_s=self.timeout_s)
+
+
+class NumericConfig(GraderSection):
+    """The reply's final number is the answer's."""
+
+    type: Literal["numeric"]
+    tolerance: Annotated[float, Field(ge=0), NotBoolean] = 0.0
+    """The largest absolute difference that still counts as right."""
+
+    def check_task(self, task: Task) -> str | None:
+        from orchestrator.grading.answers.numeric import expected_numbers
+
+        return _problem(expected_numbers, task)
+
+    def build(self, secrets: Secrets) -> InlineGrader:
+        from orchestrator.grading.answers.numeric import NumericGrader
+
+        return NumericGrader(tolerance=self.tolerance)
+
+
+class ChoiceConfig(GraderSection):
+    """The one letter that the reply chooses is the answer's."""
+
+    type: Literal["choice"]
+
+    def check_task(self, task: Task) -> str | None:
+        from orchestrator.grading.answers.choice import expected_letters
+
+        return _problem(expected_letters, task)
+
+    def build(self, secrets: Secrets) -> InlineGrader:
+        from orchestrator.grading.answers.choice import ChoiceGrader
+
+        return ChoiceGrader()
