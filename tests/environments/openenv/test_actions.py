@@ -1,0 +1,166 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import codec
+from orchestrator.environments import actions
+from orchestrator.environments.actions import ActionFormat, last_object
+
+COMMAND = ActionFormat(
+    {
+        "properties": {"command": {"type": "string", "description": "a shell command"}, "cwd": {}},
+        "required": ["command"],
+    }
+)
+GUESS = ActionFormat({"properties": {"guess": {"type": "integer"}}, "required": ["guess"]})
+TURN = ActionFormat(
+    {
+        "$defs": {"Way": {"enum": ["left", "right"], "type": "string"}},
+        "properties": {"way": {"$ref": "#/$defs/Way"}},
+        "required": ["way"],
+    }
+)
+PAIR = ActionFormat({"properties": {"x": {"type": "integer"}, "y": {}}, "required": ["x", "y"]})
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=8,
+)
+objects = st.dictionaries(st.text(), values, min_size=1, max_size=3)
+prose = st.text(st.characters(exclude_characters="{<"))
+pieces = ["{", "}", "[", "]", '"', '{"', "\\", ":", ",", " ", "\n", "1", "e", "x", "null", "```", "\ud800"]
+noise = st.lists(st.sampled_from([*pieces, "<think>", "</think>", '"guess"', '"command"'])).map("".join)
+
+
+@pytest.mark.parametrize(
+    ("reply", "command"),
+    [
+        ("  ls -l\n", "ls -l"),
+        ("", ""),
+        ("<think>rm?</think>\nls", "ls"),
+        ('{"command": "ls"}', "ls"),
+        ('```json\n{"command": "ls"}\n```', "ls"),
+        ("""echo '{"command": "ls"}'""", None),
+        ('{"command": "ls"} > saved.json', None),
+        ('{"command": "ls", "colour": "red"}', None),
+        ('{"cwd": "/"}', None),
+        ("```sh\nls\n```", None),
+    ],
+)
+def test_a_lone_text_field_takes_the_reply(reply, command):
+    assert COMMAND.parse(reply) == {"command": reply if command is None else command}
+
+
+def test_a_lone_field_need_not_be_required():
+    assert ActionFormat({"properties": {"say": {"type": "string"}}}).parse("hi") == {"say": "hi"}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "42",
+        " **42**.\n",
+        "```\n42\n```",
+        "```42```",
+        '{"guess": 42}',
+        'First {"guess": 1}, no: {"guess": 42}. Done {really}.',
+        'So:\n```json\n{\n  "guess": 42\n}\n```\nand not {}',
+        '<think>{"guess": 1}</think>42',
+        '{"guess": 1}</think>{"guess": 42}',
+        '{"guess": 42}<think>or {"guess": 1}',
+        'It starts with {"guess and so on. {"guess": 42}',
+        'The form is {"guess": <number>}, so {"guess": 42}',
+        'A 5" nail { and {"guess": 42}',
+    ],
+)
+def test_the_action_is_found_as_models_write_it(reply):
+    assert GUESS.parse(reply) == {"guess": 42}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "between 1 and 50",
+        "1e999",
+        "9" * 5000,
+        "[42]",
+        "{'guess': 42}",
+        '{"guess": 42',
+        '<think>{"guess": 1}',
+    ],
+    ids=lambda reply: reply[:20],
+)
+def test_no_action_is_made_up(reply):
+    with pytest.raises(ValueError, match='Write one with "guess"'):
+        GUESS.parse(reply)
+
+
+def test_a_bare_value_fits_only_a_lone_field():
+    assert TURN.parse("left.") == TURN.parse('I go {"way": "left"}') == {"way": "left"}
+    assert GUESS.parse("0") == {"guess": 0}
+    assert GUESS.parse("-2.5") == {"guess": -2.5}
+    for form, reply in ((TURN, "not left"), (TURN, "3"), (PAIR, "3")):
+        with pytest.raises(ValueError, match="no valid JSON"):
+            form.parse(reply)
+
+
+def test_part_of_an_unfinished_object_is_not_an_action():
+    assert last_object('{"x": {"y": 1}, "z": ') is None
+    assert last_object('{"x": {"y": 1},}') is None
+
+
+def test_raw_line_breaks_in_strings_are_accepted():
+    assert last_object('{"code": "a\nb"}') == {"code": "a\nb"}
+
+
+def test_nesting_is_limited():
+    def nested(depth):
+        return '{"x":' * depth + "1" + "}" * depth
+
+    assert last_object(nested(actions.MAX_DEPTH)) == json.loads(nested(actions.MAX_DEPTH))
+    assert last_object(nested(actions.MAX_DEPTH + 1)) is None
+
+
+def test_instructions_come_from_the_schema():
+    assert "only the command (a shell command)" in COMMAND.instructions
+    fields = {"title": {"title": "Title", "type": "string"}, "page": {"default": {"title": "Home"}}}
+    shown = ActionFormat({"title": "Post", "properties": fields}).instructions.splitlines()[-1]
+    assert json.loads(shown) == {"properties": {"title": {"type": "string"}, "page": fields["page"]}}
+
+
+@given(objects, objects, prose, prose, st.sampled_from([None, 2]), st.booleans())
+def test_the_last_object_survives_any_prose(draft, action, before, after, indent, escaped):
+    written = json.dumps(action, indent=indent, ensure_ascii=escaped)
+    assert last_object(f"{before}{json.dumps(draft)}{before}{written}{after}") == action
+
+
+@given(objects, prose)
+def test_reasoning_never_supplies_the_action(draft, after):
+    with pytest.raises(ValueError, match="no valid JSON"):
+        PAIR.parse(f"<think>{json.dumps(draft)}</think>{after}")
+
+
+@given(noise | st.text(), st.sampled_from([COMMAND, GUESS, TURN, PAIR]))
+def test_any_reply_gives_a_sendable_action_or_words_for_the_model(reply, form):
+    try:
+        action = form.parse(reply)
+    except ValueError as error:
+        assert str(error).startswith("the reply holds no valid JSON object.")
+    else:
+        assert isinstance(json.loads(codec.dumps(action)), dict)
+
+
+@pytest.mark.parametrize(
+    "unit",
+    ["{", '{"', '{"a":', '{"a":[', '{"a"x\n', '{"a"}\n', '"{', '{"\\', "{ ", "<think>", "```", "```a", " "],
+)
+def test_a_reply_stuck_in_a_loop_is_read_in_linear_time(unit):
+    # At this size, quadratic work would outlast the suite's timeout.
+    looping = unit * (1_000_000 // len(unit))
+    assert PAIR.parse(looping + 'x</think> so {"x": 1}') == {"x": 1}
+    with pytest.raises(ValueError, match="no valid JSON"):
+        PAIR.parse("```" + looping + "x")
