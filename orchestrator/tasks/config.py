@@ -23,12 +23,13 @@ class TasksConfig(Section):
     encoding: str | None = None
     delimiter: str | None = None
 
-    id: Column = "id"
-    prompt: Column = "prompt"
-    answer: Column = "answer"
-    messages: Column = "messages"
-    follow_ups: Column = "follow_ups"
-    reset: Column = "reset"
+    # None ignores a column that has the default name but means something else.
+    id: Column | None = "id"
+    prompt: Column | None = "prompt"
+    answer: Column | None = "answer"
+    messages: Column | None = "messages"
+    follow_ups: Column | None = "follow_ups"
+    reset: Column | None = "reset"
 
     template: str | None = None
     system: str | None = None
@@ -99,4 +100,6 @@ class TasksConfig(Section):
             raise ValueError("give `path` (a task file) or `rows` (the tasks themselves)")
         if self.path is not None and self.rows is not None:
             raise ValueError("give `path` or `rows`, not both")
+        if self.template is not None and self.messages and "messages" in self.model_fields_set:
+            raise ValueError("give `template` or `messages`, not both: each is the whole prompt")
         return self

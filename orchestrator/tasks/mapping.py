@@ -1,0 +1,152 @@
+"""Makes a task of a row. It is the same task whichever format the row came from."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from orchestrator.tasks import fields
+from orchestrator.tasks.columns import configured_columns, find, fold, missing
+from orchestrator.tasks.config import TasksConfig
+from orchestrator.tasks.fields import is_blank
+from orchestrator.tasks.values import BadInput, Row, plain, shown
+from orchestrator.types import Message, Task
+
+_WHOLE_NUMBER = re.compile(r"\s*(0|-?[1-9]\d*)\.0\s*")
+
+
+class _Layout(NamedTuple):
+    """Where rows with one set of columns keep each part of a task."""
+
+    id: str | None
+    prompt: str | None
+    answer: str | None
+    messages: str | None
+    follow_ups: str | None
+    reset: str | None
+    variables: dict[str, str]
+    folded: list[str] | None
+    """The names to hash the row under, if they differ from its own."""
+
+
+class Mapper:
+    def __init__(self, config: TasksConfig, *, needs_prompt: bool, text_cells: bool = False) -> None:
+        """`text_cells` is for CSV, which has no numbers and no null."""
+        self._config = config
+        self._needs_prompt = needs_prompt
+        self._text_cells = text_cells
+        self._system = config.system
+        self._template = None
+        if config.template is not None:
+            from orchestrator.tasks.template import Template
+
+            self._template = Template(config)
+        # Rows nearly always share their columns, so names are matched once rather than for each row.
+        self._layout = lru_cache(maxsize=256)(self._find_layout)
+
+    def from_row(self, row: Any) -> tuple[Task, bool]:
+        """The task, and whether its id was generated."""
+        if type(row) is not dict:
+            raise BadInput(f'a row needs named columns, like {{"prompt": "Hi"}}, but this is {shown(row)}.')
+        layout = self._layout(tuple(row))
+        task_id = None if layout.id is None else row[layout.id]
+        answer = None if layout.answer is None else row[layout.answer]
+        if self._text_cells:
+            answer = None if is_blank(answer) else answer
+            if task_id and (whole := _WHOLE_NUMBER.fullmatch(task_id)):
+                task_id = whole[1]
+        generated = is_blank(task_id)
+        task = Task(
+            id=self._content_id(row, layout) if generated else fields.as_id(task_id),
+            messages=self._messages(self._prompt(row, layout)),
+            answer=answer,
+            row=row,
+        )
+        if layout.follow_ups is not None:
+            task.follow_ups = fields.as_follow_ups(row[layout.follow_ups], layout.follow_ups)
+        if layout.reset is not None:
+            task.reset = fields.as_reset(row[layout.reset], layout.reset)
+        return task, generated
+
+    def from_task(self, task: Task) -> tuple[Task, bool]:
+        """A checked copy of a ready task, since nothing validates a `Task` when it is made."""
+        parts = plain(msgspec.structs.asdict(task))
+        row = parts["row"]
+        if not isinstance(row, dict):
+            raise BadInput(f"Task.row is {shown(row)}. Give a dict.")
+        prompt: str | list[Message]
+        if self._template:
+            prompt = self._prompt(row, self._layout(tuple(row)))
+        else:
+            prompt = fields.as_messages(parts["messages"], "messages")
+        if self._needs_prompt and not prompt:
+            raise BadInput('the task has no messages. Give it [{"role": "user", "content": ...}].')
+        generated = is_blank(parts["id"])
+        return Task(
+            id=fields.content_id(parts) if generated else fields.as_id(parts["id"]),
+            messages=self._messages(prompt),
+            answer=parts["answer"],
+            follow_ups=fields.as_follow_ups(parts["follow_ups"], "follow_ups"),
+            reset=fields.as_reset(parts["reset"], "reset"),
+            row=row,
+        ), generated
+
+    def _find_layout(self, columns: tuple[str, ...]) -> _Layout:
+        config = self._config
+        found = {key: find(name, columns) for key, name in configured_columns(config).items()}
+        # Data sets often have both. The one that the job names is the one that is meant.
+        named = config.model_fields_set & {"prompt", "messages"} & found.keys()
+        if len(named) == 1:
+            found["messages" if "prompt" in named else "prompt"] = None
+        folded = [fold(column) for column in columns]
+        return _Layout(
+            id=found.get("id"),
+            prompt=found.get("prompt"),
+            answer=found.get("answer"),
+            messages=found.get("messages"),
+            follow_ups=found.get("follow_ups"),
+            reset=found.get("reset"),
+            variables=self._template.bind(columns) if self._template else {},
+            folded=folded if tuple(folded) != columns and len(set(folded)) == len(folded) else None,
+        )
+
+    @staticmethod
+    def _content_id(row: Row, layout: _Layout) -> str:
+        return fields.content_id(
+            dict(zip(layout.folded, row.values(), strict=True)) if layout.folded else row
+        )
+
+    def _prompt(self, row: Row, layout: _Layout) -> str | list[Message]:
+        """Text, ready messages, or [] for a row that needs no prompt and has none."""
+        if self._template:
+            text = self._template.render(row, layout.variables)
+            if self._needs_prompt and is_blank(text):
+                raise BadInput("tasks.template gives an empty prompt. Fill in the row, or remove it.")
+            return [] if is_blank(text) else text
+        prompt: str | list[Message] = []
+        if layout.messages is not None and not is_blank(value := row[layout.messages]):
+            prompt = fields.as_messages(value, layout.messages)
+        if not prompt and layout.prompt is not None and not is_blank(value := row[layout.prompt]):
+            prompt = fields.as_prompt(value, layout.prompt)
+        if prompt or not self._needs_prompt:
+            return prompt
+        if column := layout.prompt or layout.messages:
+            raise BadInput(f"{column!r} is empty. Fill it in, or remove the row.")
+        config = self._config
+        if config.messages and (config.prompt is None or "messages" in config.model_fields_set):
+            raise BadInput(missing(config.messages, row, "messages"))
+        raise BadInput(missing(config.prompt or "prompt", row, "prompt"))
+
+    def _messages(self, prompt: str | list[Message]) -> list[Message]:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        elif self._needs_prompt and prompt[-1]["role"] == "assistant":
+            raise BadInput(
+                "the messages end with the assistant's reply, so the policy would be shown an answer. "
+                "Remove that message, or set tasks.prompt to a column that has the question alone."
+            )
+        if not self._system:
+            return prompt
+        has_own = bool(prompt) and prompt[0]["role"] in ("system", "developer")
+        return [{"role": "system", "content": self._system}, *prompt[has_own:]]

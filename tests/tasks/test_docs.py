@@ -1,0 +1,42 @@
+import re
+from pathlib import Path
+
+import yaml
+
+from orchestrator.tasks.config import TasksConfig
+from orchestrator.tasks.csv_rows import HEADER_LINES
+from orchestrator.tasks.fields import MAX_ID_CHARS
+from orchestrator.tasks.source import LOOK_AHEAD_ROWS, read_tasks
+from orchestrator.tasks.values import MAX_DEPTH, MAX_ROW_CHARS
+
+PAGE = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
+
+
+def test_every_example_runs(tmp_path):
+    files = re.findall(r"With this `(.+?)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL)
+    jobs = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    assert PAGE.count("```") == 2 * (len(files) + len(jobs))
+    for name, content in files:
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    configs = [
+        TasksConfig.model_validate(yaml.safe_load(job)["tasks"], context={"folder": tmp_path}) for job in jobs
+    ]
+    tasks = [found.task for config in configs for found in read_tasks(config, needs_prompt=True)]
+    assert [([message["content"] for message in task.messages], task.answer) for task in tasks] == [
+        (["Answer with a number.", "What is 2 + 2?"], 4),
+        (["Answer with a number.", "What is 3 * 5?"], 15),
+        (["Be brief.", "Name a prime."], None),
+        (["Which is larger? Think first.\nA: 9.9\nB: 9.11"], "A"),
+    ]
+
+
+def test_every_key_is_in_the_table():
+    assert re.findall(r"^\| `(\w+)` \|", PAGE, re.MULTILINE) == list(TasksConfig.model_fields)
+
+
+def test_the_limits_are_those_of_the_code():
+    assert f"{MAX_ROW_CHARS:,} characters" in PAGE
+    assert f"{MAX_DEPTH} levels" in PAGE
+    assert f"{MAX_ID_CHARS} characters" in PAGE
+    assert f"first {HEADER_LINES} lines" in PAGE
+    assert f"first {LOOK_AHEAD_ROWS:,} rows" in PAGE
