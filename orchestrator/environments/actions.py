@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator import codec
+from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 
 # Far deeper than any real action, and shallow enough for a server's recursive parser.
 MAX_DEPTH = 32
 
-_THINK = re.compile(r"(</?think>)")
 _FENCE = re.compile(r"```(?:\w*+[ \t]*+\r?\n|json)?(.*)```", re.DOTALL)
 _OBJECT_START = re.compile(r'\{\s*+["}]')
 _UP_TO_BRACKET = re.compile(r'(?:[\s:,\d.eE+-]++|"(?:[^"\\]++|\\.)*+"|true|false|null)*+', re.DOTALL)
@@ -44,7 +44,8 @@ class ActionFormat:
         return f"Reply with your action as one JSON object that fits this JSON Schema:\n{schema}"
 
     def parse(self, reply: str) -> dict[str, Any]:
-        text = _without_reasoning(reply).strip()
+        if (text := without_reasoning(reply)) is None:
+            raise ValueError(f"{UNFINISHED}.")
         fenced = _FENCE.fullmatch(text)
         body = fenced[1].strip() if fenced else text
         if self._takes_text:
@@ -117,21 +118,6 @@ def _scan(text: str, position: int) -> tuple[int, bool]:
             # A stray quote in prose may have swallowed the brace of the real object.
             swallowed = text.rfind("{", between.start(), position)
             return (swallowed if swallowed >= 0 else position), False
-
-
-def _without_reasoning(reply: str) -> str:
-    kept: list[str] = []
-    thinking = False
-    for part in _THINK.split(reply):
-        if part == "<think>":
-            thinking = True
-        elif part == "</think>":
-            if not thinking:  # some chat templates open the block themselves
-                kept.clear()
-            thinking = False
-        elif not thinking:
-            kept.append(part)
-    return "".join(kept)
 
 
 def _without_titles(schema: Any) -> Any:

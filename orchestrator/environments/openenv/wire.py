@@ -48,7 +48,7 @@ class Observation(msgspec.Struct):
 def read_frame(text: str | bytes) -> Frame:
     try:
         return msgspec.convert(codec.loads(text), Frame)
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise Fault(f"the server sent a frame that is not OpenEnv's: {error}", kind="protocol") from None
 
 
@@ -57,7 +57,7 @@ def read_observation(frame: Frame, request: str) -> Observation:
         raise fault(frame, request)
     try:
         found = msgspec.convert(frame.data, Observation)
-    except ValueError as error:
+    except msgspec.ValidationError as error:
         raise Fault(f"the answer to {request} is malformed: {error}", kind="protocol") from None
     if found.reward is not None and not math.isfinite(found.reward):
         raise Fault(f"the answer to {request} has the reward {found.reward}", kind="protocol")

@@ -70,7 +70,7 @@ def test_a_lone_field_need_not_be_required():
         'So:\n```json\n{\n  "guess": 42\n}\n```\nand not {}',
         '<think>{"guess": 1}</think>42',
         '{"guess": 1}</think>{"guess": 42}',
-        '{"guess": 42}<think>or {"guess": 1}',
+        '{"guess": 42}<think>or {"guess": 1}</think>',
         'It starts with {"guess and so on. {"guess": 42}',
         'The form is {"guess": <number>}, so {"guess": 42}',
         'A 5" nail { and {"guess": 42}',
@@ -90,13 +90,18 @@ def test_the_action_is_found_as_models_write_it(reply):
         "[42]",
         "{'guess': 42}",
         '{"guess": 42',
-        '<think>{"guess": 1}',
     ],
     ids=lambda reply: reply[:20],
 )
 def test_no_action_is_made_up(reply):
     with pytest.raises(ValueError, match='Write one with "guess"'):
         GUESS.parse(reply)
+
+
+@pytest.mark.parametrize("form", [COMMAND, GUESS])
+def test_unfinished_reasoning_is_not_an_action(form):
+    with pytest.raises(ValueError, match="never closed"):
+        form.parse('<think>{"guess": 1}')
 
 
 def test_a_bare_value_fits_only_a_lone_field():
@@ -149,7 +154,7 @@ def test_any_reply_gives_a_sendable_action_or_words_for_the_model(reply, form):
     try:
         action = form.parse(reply)
     except ValueError as error:
-        assert str(error).startswith("the reply holds no valid JSON object.")
+        assert str(error).startswith(("the reply holds no valid JSON", "the reasoning block"))
     else:
         assert isinstance(json.loads(codec.dumps(action)), dict)
 
@@ -161,6 +166,6 @@ def test_any_reply_gives_a_sendable_action_or_words_for_the_model(reply, form):
 def test_a_reply_stuck_in_a_loop_is_read_in_linear_time(unit):
     # At this size, quadratic work would outlast the suite's timeout.
     looping = unit * (1_000_000 // len(unit))
-    assert PAIR.parse(looping + 'x</think> so {"x": 1}') == {"x": 1}
-    with pytest.raises(ValueError, match="no valid JSON"):
+    assert last_object(looping + 'x so {"x": 1}') == {"x": 1}
+    with pytest.raises(ValueError, match=r"no valid JSON|never closed"):
         PAIR.parse("```" + looping + "x")
