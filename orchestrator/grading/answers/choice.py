@@ -9,28 +9,32 @@ from typing import Any
 from orchestrator.grading.answers.notation import plain
 from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 from orchestrator.grading.answers.references import expected_texts, quote, unusable, wrong
-from orchestrator.grading.answers.statements import WINDOW, Form, statements
+from orchestrator.grading.answers.statements import CORRECTION, WINDOW, Form, statements
 from orchestrator.types import Score, Trajectory
 
 _VERBS = r"(?:is|was|seems|looks|would|because|since|as|and|or|which)\b"
 # A letter that is not part of a word, an abbreviation, the article "A" or the pronoun "I".
 _LETTER = rf"""(?<![\w'])(?<![A-Za-z]\.)
-    (?: (?!I\ (?:was|would))[AI](?!\ (?!{_VERBS})[\w"]) | [B-HJ-Z] | [a-z](?!\ (?!(?:or|and|because)\b)[\w"]) )
+    (?: (?!I\ (?:was|would))[AI](?!\ (?!{_VERBS})[\w"]) | [B-HJ-Z]
+      | [a-z](?!\ (?!(?:or|and|because)\b)[\w"]) )
     (?![\w+\#^=]|\.[A-Za-z]\.|['-][A-Za-z]{{2}}|'[a-z]|\ ?[=+]\ ?\w)"""
 _NOUN = r"(?i:option|choice|letter)"
 _FILLER = rf"""(?:[\s:"'“(\[{{}}>,-]|(?:{_NOUN}|(?i:the|either|both|clearly|definitely|probably|most|likely
     |therefore|actually|indeed|maybe|perhaps|possibly|also))\b)*+"""
 _OPENING = re.compile(rf"{_FILLER}(?P<letter>{_LETTER})", re.VERBOSE)
 _RIVAL = re.compile(
-    rf"""(?: [)\]"']?\ ?(?:,?\ ?(?:and/or|and|or)\b|[,/&;]|\ (?=\(?[A-Z]\b))
-           | [^.\n]*?\.?\ \(?(?:[Oo]r|(?:[Mm]aybe|[Pp]erhaps|[Pp]ossibly|could\ (?:also\ )?be))\b )
-    {_FILLER}(?P<letter>{_LETTER})(?![)\]]?\ (?:is|are|was|were|does|do|would)(?!\ (?:also|both|all|correct)))""",
+    rf"""(?: [)\]"']?\ ?(?:,?\ ?(?:and/or|and|or)\b|[,/&;]|\ (?=\(?[A-Z]\)?(?:[.\n]|\Z|\ \(?[A-Z]\b)))
+           | (?:(?!\b[A-Z]\b|not\b|n't|neither|unlike|than\b)[^.\n])*?\.?
+             \ \(?(?:[Oo]r|(?:[Mm]aybe|[Pp]erhaps|[Pp]ossibly|could\ (?:also\ )?be))\b )
+    {_FILLER}(?P<letter>{_LETTER})
+    (?![)\]]?\ (?:is|are|was|were|does|do|would)(?!\ (?:also|both|all|correct)))""",
     re.VERBOSE,
 )
-_SECOND_LABEL = re.compile(r"[).:][^.\n]*?(?:,|\band) \(?(?P<letter>[A-Z])\) (?!is|are)")
-_LABEL = re.compile(r"^[ *>-]*\(?([A-Za-z])(?:[):]|\.(?![A-Za-z])|[ .]*$)", re.MULTILINE)
+_SECOND_LABEL = re.compile(r"[).:][^.\n]*?(?:,|\band|\bor) \(?(?P<letter>[A-Z])\) (?!is|are)")
+_OR_LABEL = re.compile(r"\. (?:(?!\b[A-Z]\b)[^.\n])*? or (?P<letter>[A-Z])\. ")
+_LABEL = re.compile(r"^[ *>-]*\(?([A-Za-z])(?:[):]| - |\.(?![A-Za-z])|[ .]*$)", re.MULTILINE)
 _NEXT_OPTION = re.compile(
-    r"(?:[).:] \S.*)?\n[ *>-]*\(?(?P<letter>[A-Z])(?:[).:] (?!is)|[).]?$)", re.MULTILINE
+    r"(?:([).:] \S.*)|[).]*) ?\n[ *>-]*\(?(?P<letter>[A-Z])(?(1)[).:] (?!is\b)|\)?\.? ?$)", re.MULTILINE
 )
 _REJECTED = re.compile(
     r"[)\]]?(?: [^.,\n]{0,40}?)?? ?\b(?:is|was|are)(?:n't| not| wrong| incorrect| false)|\?"
@@ -38,19 +42,17 @@ _REJECTED = re.compile(
 _REJECTED_AT_ONCE = re.compile(r"[)\]]? (?:is|was)(?:n't| not| wrong| incorrect| false)|[)\]]?\?")
 _NEGATED = re.compile(r"(?i:\bnot|n't|\bnever|eliminate|rule out|except)\b[^.,;\n]{0,20}\Z")
 _VERDICT = re.compile(
-    rf"""(?P<letter>{_LETTER})[)\]]?\ is\ (?:correct|right|the\ (?:(?:correct|right|best)\ )?(?:answer|option|choice|one))\b
+    rf"""(?P<letter>{_LETTER})[)\]]?
+      \ is\ (?:correct|right|the\ (?:(?:correct|right|best)\ )?(?:answer|option|choice|one))\b
     | (?i:(?:correct|right|best|my|final)\ (?:option|choice|one)(?:\ is|:)|\b(?:choose|pick|select|go\ with))
       {_FILLER}(?P<chosen>{_LETTER})""",
     re.VERBOSE,
 )
 _MENTION = re.compile(
-    rf"""(?:(?<![\w)])[(\[](?=[A-Z][)\]])|\b{_NOUN}\ \(?|\b(?:is|[Ii]t's|be|[Ss]o),?\ (?=[A-Z](?:[.!)]|\Z|\ or\b)))
+    rf"""(?:(?<![\w)])[(\[](?=[A-Z][)\]])|\b{_NOUN}\ \(?
+      |\b(?:is|[Ii]t's|be|[Ss]o),?\ (?=[A-Z](?:[.!)]|\Z|\ or\b)))
     (?P<letter>{_LETTER})""",
     re.VERBOSE,
-)
-_CORRECTION = re.compile(
-    r"\b(?:(?:actually|no|sorry|wait),? it(?:'s| is| should be)|it(?:'s| is) actually|I meant?)\b",
-    re.IGNORECASE,
 )
 _BOLD_LETTER = re.compile(r"\*\*\(?([A-Z])(?:\)|[.:]?(?=\*\*)|[.:](?= ))")
 _NO_CHOICE = re.compile(r"[\s:]*(?:none|neither|unknown|not\b)", re.IGNORECASE)
@@ -84,7 +86,7 @@ def chosen_letters(text: str) -> set[str]:
     if len(text) == 1 and text.isascii() and text.isalpha():
         return {text.upper()}
     for statement in statements(text):
-        body = plain(statement.body)
+        body = plain(statement.body[:WINDOW])
         if (match := _OPENING.match(body)) and not _REJECTED_AT_ONCE.match(body, match.end()):
             return _correction(text[statement.start :]) or _with_rival(match, "letter")
         if statement.form in (Form.BOX, Form.TAG):
@@ -96,7 +98,7 @@ def chosen_letters(text: str) -> set[str]:
 
 def _with_rival(match: re.Match[str], group: str | int) -> set[str]:
     letters = {match[group].upper()}
-    for pattern in (_RIVAL, _SECOND_LABEL, _NEXT_OPTION):
+    for pattern in (_RIVAL, _SECOND_LABEL, _OR_LABEL, _NEXT_OPTION):
         if rival := pattern.match(match.string, match.end(group)):
             letters.add(rival["letter"].upper())
     return letters
@@ -105,7 +107,7 @@ def _with_rival(match: re.Match[str], group: str | int) -> set[str]:
 def _correction(text: str) -> set[str]:
     """A change of mind that does not say "answer" again, as in "Sorry, it's C"."""
     text = plain(text[-WINDOW:])
-    for cue in reversed(list(_CORRECTION.finditer(text))):
+    for cue in reversed(list(CORRECTION.finditer(text))):
         if match := _OPENING.match(text, cue.end()):
             return _with_rival(match, "letter")
     return set()

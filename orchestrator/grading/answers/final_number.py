@@ -4,15 +4,17 @@ A stated answer that is not one number, such as `\\boxed{2\\sqrt{3}}` or "17 or 
 falls back to some other number in the text.
 """
 
+import functools
 import re
 from enum import Enum, auto
 from fractions import Fraction
 
 import regex
+from msgspec.structs import replace
 
 from orchestrator.grading.answers.notation import UNIT_SYMBOLS, plain
 from orchestrator.grading.answers.numerals import NUMERAL, Number, ends_expression, number_at, same
-from orchestrator.grading.answers.statements import WINDOW, Form, Statement, statements
+from orchestrator.grading.answers.statements import CORRECTION, WINDOW, Form, Statement, statements
 
 
 class _Opening(Enum):
@@ -34,36 +36,36 @@ _FILLER = re.compile(
 _SPACED_SIGN = re.compile(r"(?:- |negative |minus )(?=\.?\d)", re.IGNORECASE)
 _NUMBER_WORD = re.compile(rf"({'|'.join(_WORDS)})(?= ?(?:[.!\n]|\Z))", re.IGNORECASE | re.ASCII)
 _NO_NUMBER = re.compile(
-    r"(?i:unknown|undefined|impossible|none|infinit|no solution|between|(?:more|less) than)"
+    r"(?i:unknown|undefined|impossible|none|infinit|no solution|between|at (?:least|most)|(?:more|less) than)"
 )
 _VARIABLE = re.compile(r"(?:[A-Za-z]+ ){0,2}[A-Za-z]\w* ?(?=[=≈])")
 _WORD = re.compile(r"(?!sqrt|pi\b)[^\W\d]{2}|[AaI][ '][A-Za-z]|[#<]|\Z")
 _SENTENCE_END = re.compile(r"[.!?;](?!\S)|\n")
-_UNITS = r"(?: ?°?(?:/?(?!(?:x|or|and|to|times|plus|minus)\b)[A-Za-z]+\b ?){0,3})"
+_UNITS = r"(?:[ ]?°?(?:/?(?!(?:x|or|and|to|times|plus|minus)\b)[A-Za-z]+\b[ ]?){0,3})"
 _EQUALS = re.compile(rf"{_UNITS}\)? ?[=≈]")
 _OPERATOR = re.compile(
-    rf"""{_UNITS.replace(" ", "[ ]")}\)?\ ?(?:[-+×*÷/<>]|(?:x|times|plus|minus|divided\ by)\b)\ ?
-    (?:[-(]*\.?\d|[\\√π]|(?!(?:{UNIT_SYMBOLS})\b)[b-z]\b|sqrt|pi\b) | \ to\ -?\d | \ or\ (?:more|less|fewer)\b""",
+    rf"""{_UNITS}\)?\ ?(?:[-+×*÷/<>]|(?:x|times|plus|minus|divided\ by)\b)\ ?
+    (?:[-(]*\.?\d|[\\√π]|(?!(?:{UNIT_SYMBOLS})\b)[b-z]\b|sqrt|pi\b)
+    | \ to\ -?\d | \ or\ (?:more|less|fewer)\b
+    | \ (?:hours?|minutes?|feet|foot|ft|pounds?)\ (?:and\ )?\d+\ (?:minute|second|in|ounce)""",
     re.VERBOSE,
 )
 _OR = re.compile(
     r"(?P<unit> ?(?!or\b)[A-Za-z]+)?[,.]? \(?[Oo]r,? (?:(?:maybe|perhaps|possibly) )?(?:[a-z] ?= ?)?"
 )
-_AND = re.compile(r"(?:[,;]|,? and) ?(?:[a-z] ?= ?)?")
+_AND = re.compile(r"(?:[,; ]|,? and) ?(?:[a-z] ?= ?)?")
 _LIST_GOES_ON = re.compile(r" ?(?:[,.)\]\n]|or\b|and\b|\Z)")
 _UNIT_ONLY = re.compile(
     rf"[ .)\"']*\Z| ?(?:°|/?(?:{UNIT_SYMBOLS})\b|[/(]?[^\W\d]{{2}}|[ap]\.m|[^\W\x00-\u2fff])"
 )
+# Two calculations in a row are working, not an answer with a remark.
+_WORKING = re.compile(r"(?:[^=\n.]|\.\d)*\d[^=\n.]*+=(?:[^\n.]|\.\d)*+[\n.][^=]*=")
 _NUMBERED_STEPS = re.compile(r"1[.)] .*\n(?s:.*)^ ?2[.)] ", re.MULTILINE)
-_CORRECTION = re.compile(
-    r"\b(?:(?:actually|no|sorry|wait),? it(?:'s|’s| is| should be)|it(?:'s|’s| is) actually|I meant?|correction:)",
-    re.IGNORECASE,
-)
 _LAST_DIGIT = regex.compile(r"(?r)[0-9０-９¼-¾⅐-⅞]")
 _BOLD = re.compile(r"\*\*([^*\n]+)\*\*|\\(?:textbf|mathbf)\{([^{}\n]+)\}")
 _LIST_LABEL = re.compile(r"\d+[.)] |.*:\Z")
 _MORE_WORKING = re.compile(
-    r"=|\b(?:so|therefore|thus|hence|then|total|leav\w+|but|wait|actually)\b.*\d", re.I | re.S
+    r"=|\b(?:so|therefore|thus|hence|then|total|leav\w+|but|wait|actually)\b.*\d", re.IGNORECASE | re.DOTALL
 )
 _ASIDE = re.compile(r"(?:\b[A-Za-z]*[A-Za-wyz]|(?:\bnot|n't) )\Z")
 _SIGN_BEFORE = re.compile(r"(?:(?:\A|= ?)- |\b[Nn]egative )\Z")
@@ -86,6 +88,7 @@ def final_number(text: str, *, guess: bool = True) -> Number | None:
     return _unstated(text) if guess or label else None
 
 
+@functools.lru_cache(maxsize=1024)  # small integers are most answers, and a Fraction is slow to make
 def _integer(digits: str) -> Number:
     return Number(Fraction(int(digits)), digits)
 
@@ -93,8 +96,11 @@ def _integer(digits: str) -> Number:
 def _stated(statement: Statement) -> Number | _Opening | None:
     if bare := _BARE_INTEGER.fullmatch(statement.body):
         return _integer(bare[1])
-    text = plain(statement.body)
-    found = _opening(text, boxed=statement.form is Form.BOX)
+    text = plain(statement.body[:WINDOW])
+    if statement.form in (Form.TAG, Form.LABEL) and _WORKING.match(_skip_filler(text)):
+        found: Number | _Opening | None = _Opening.PROSE
+    else:
+        found = _opening(text, boxed=statement.form is Form.BOX)
     if found is not _Opening.PROSE:
         return found
     if statement.form is Form.TAG:
@@ -111,7 +117,7 @@ def _corrected(found: Number | None, statement: Statement, text: str) -> Number 
     """Follows a change of mind that does not say "answer" again, as in "Sorry, it's 18"."""
     if _BARE_INTEGER.fullmatch(statement.body) and statement.form is Form.SENTENCE:
         return found
-    for cue in reversed(list(_CORRECTION.finditer(text, max(statement.start, len(text) - WINDOW)))):
+    for cue in reversed(list(CORRECTION.finditer(text, max(statement.start, len(text) - WINDOW)))):
         rest = plain(text[cue.end() :])
         if (numeral := NUMERAL.match(rest.lstrip())) and re.fullmatch(
             rf"{_UNITS}[.!]?\s*", numeral.string[numeral.end() :]
@@ -148,7 +154,7 @@ def _chain(text: str, *, boxed: bool) -> Number | None:
         number = match and number_at(match, negate=bool(sign))
         if match and number and not _OPERATOR.match(text, match.end()):
             if found and "/" in found.text and number.step and abs(found.value - number.value) < number.step:
-                number.unrounded = found.value
+                number = replace(number, unrounded=found.value)
             found = number
             if not _EQUALS.match(text, match.end()):
                 if _has_rival(match, number) or (boxed and not _UNIT_ONLY.match(text, match.end())):

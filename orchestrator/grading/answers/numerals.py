@@ -48,12 +48,13 @@ _BOUND_AFTER = re.compile(
 _BOUND_BEFORE = re.compile(
     r"""(?: \d[.,:] | [A-Za-z] | _ | [\^{/√∛±≤≥≠+×÷]\ ?\(? | [\w)]\ ?\*\ ? | \\[A-Za-z]+[\ (\[]*
     | (?:\ |\b[a-z])[<>]=?\ ? | \b(?:[b-z]|pi)\ ?-\ ? | [π}]\ ?-\ ?
-    | \b(?:sqrt|root\ of|log|ln|sin|cos|tan|exp)\ ?\(? )\Z""",
+    | \b(?:sqrt|root\ of|log|ln|sin|cos|tan|exp)\ ?\(?
+    | \d\ (?:plus|minus|times|divided\ by)\  )\Z""",
     re.VERBOSE,
 )
 
 
-class Number(Struct):
+class Number(Struct, frozen=True):
     value: Fraction
     text: str
     percent: bool = False
@@ -102,7 +103,7 @@ def ends_expression(match: re.Match[str]) -> bool:
 
 
 def same(one: Number, other: Number, tolerance: Fraction | int = 0) -> bool:
-    if one.value == other.value or _close(one, other, tolerance):
+    if one is other or one.value == other.value or _close(one, other, tolerance):
         return True
     if one.percent == other.percent:
         return False

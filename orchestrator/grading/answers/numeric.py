@@ -33,6 +33,8 @@ class NumericGrader:
 
 def expected_numbers(answer: Any) -> list[Number]:
     """Raises `Refused` unless every acceptable answer is a number."""
+    if isinstance(answer, float) and answer.is_integer():
+        answer = expected_texts(answer)[0]  # "18" and "18.0" are one answer
     return [_reference(text) for text in expected_texts(answer)]
 
 

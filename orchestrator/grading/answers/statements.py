@@ -1,7 +1,6 @@
 """Finds the places where a reply states its answer, last first.
 
-One backward scan finds the markers. Everything else looks at a bounded number of bounded stretches of
-text, so no reply can make its readers slow.
+One backward scan finds a bounded number of markers, so no reply can make its readers slow.
 """
 
 import re
@@ -14,6 +13,12 @@ from msgspec import Struct
 
 WINDOW = 500
 """How many characters are read at one place."""
+CORRECTION = re.compile(
+    r"\b(?:(?:actually|no|sorry|wait),? it(?:['’]s| is| should be)|it(?:['’]s| is) actually|I meant?\b"
+    r"|correction:)",
+    re.IGNORECASE,
+)
+"""Announces a change of mind without saying "answer" again."""
 _MAX_MARKERS = 100
 
 
@@ -30,12 +35,16 @@ class Form(Enum):
 class Statement(Struct):
     form: Form
     body: str
-    """What a box or tag holds, or the text after the marker. Empty if that cannot be an answer."""
+    """What a box or tag holds, or the text after the marker. Empty if that cannot be an answer.
+
+    Only a tag's body can be longer than `WINDOW`.
+    """
     start: int
 
 
 _MARKER = regex.compile(r"(?r)\\boxed|\\fbox|(?<!#)####(?!#)|[Aa]nswer|ANSWER")
 _BRACE = re.compile(r"\\.|[{}]")
+_CLOSING_TAG = re.compile(r"</?(?:final_)?answer>", re.IGNORECASE)
 _BARE_BOX = re.compile(r" +([^\s$]+)")
 _JOINED_BOX = re.compile(
     r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}(?:[\s$*]|\\[()\[\]]|\\q?quad|\\text\{|\})*+"
@@ -43,7 +52,8 @@ _JOINED_BOX = re.compile(
 )
 _LINK = re.compile(
     r"""(?:\ to\ [^.:\n]{1,60}?|\ \([^)\n]{1,30}\)|\ here|\ choice|\ option)?[*_"'}\ ]{0,5}
-    (?: (?P<verb>(?:is|(?:would|should|must|will)\ be)\b[*_}\ ]{0,5}[:：]?|=) | [:：] | (?P<heading>\r?\n) )""",
+    (?: (?P<verb>(?:is|(?:would|should|must|will)\ be)\b[*_}\ ]{0,5}[:：]?|=)
+      | [:：] | (?P<heading>\r?\n) )""",
     re.IGNORECASE | re.VERBOSE,
 )
 _HEADING = re.compile(r"(?:\A|\n)[#* ]*(?:final )?\Z", re.IGNORECASE)
@@ -65,7 +75,7 @@ def statements(text: str) -> Iterator[Statement]:
         elif text[start] == "#":
             found = _hashes(after, start)
         elif after.startswith(">"):
-            found = _tag(after[1:], start) if text.endswith(("<", "<final_"), 0, start) else None
+            found = _tag(text, end + 1) if text.endswith(("<", "<final_"), 0, start) else None
         else:
             found = _phrase(text[max(start - 40, 0) : start], after, start)
         if found:
@@ -91,7 +101,9 @@ def _braced(text: str) -> str | None:
     for brace in _BRACE.finditer(text):
         depth += (brace[0] == "{") - (brace[0] == "}")
         if depth == 0:
-            return text[1 : brace.start()]
+            body = text[1 : brace.start()]
+            doubled = re.fullmatch(r"\{([^{}]*)\}", body)  # from a prompt template's escaped braces
+            return doubled[1] if doubled else body
     return None
 
 
@@ -103,9 +115,10 @@ def _hashes(after: str, start: int) -> Statement | None:
     return Statement(Form.HASHES, line, start)
 
 
-def _tag(after: str, start: int) -> Statement | None:
-    body = after.partition("</")[0]  # a stop sequence often removes the closing tag
-    return Statement(Form.TAG, body, start) if body.strip() else None
+def _tag(text: str, start: int) -> Statement | None:
+    closing = _CLOSING_TAG.search(text, start)
+    body = text[start : closing.start() if closing else None]  # a stop sequence often removes the tag
+    return Statement(Form.TAG, body.strip(), start) if body.strip() else None
 
 
 def _phrase(before: str, after: str, start: int) -> Statement | None:
@@ -116,7 +129,8 @@ def _phrase(before: str, after: str, start: int) -> Statement | None:
     for word in _QUALIFYING_WORDS:  # much cheaper than the pattern, which seldom matches
         if word in before:
             if qualifier := _QUALIFIER.search(before):
-                return Statement(Form.TAG, "", start) if qualifier["alternative"] else None
+                # "A, or the answer is B" is a hedge, which reads like an empty box.
+                return Statement(Form.BOX, "", start) if qualifier["alternative"] else None
             break
     if link["verb"]:
         return Statement(Form.SENTENCE, after[link.end() :], start)

@@ -58,11 +58,15 @@ class ContainsGrader:
         reply = without_reasoning(trajectory.completion)
         if reply is None:
             return wrong(UNFINISHED, map(quote, expected))
-        tokens = self._tokens(reply)
-        if any(self._tokens(answer) in tokens for answer in expected):
-            return Score(1.0)
+        text = canonical(reply, ignore_case=self._ignore_case)
+        wanted = (_tokens(canonical(answer, ignore_case=self._ignore_case)) for answer in expected)
+        # Splitting the reply is the costly part, and most wrong replies are ruled out without it.
+        if possible := [tokens for tokens in wanted if all(token in text for token in tokens)]:
+            spaced = f" {' '.join(_tokens(text))} "
+            if any(f" {' '.join(tokens)} " in spaced for tokens in possible):
+                return Score(1.0)
         return wrong("not in the reply", map(quote, expected))
 
-    def _tokens(self, text: str) -> str:
-        tokens = _TOKEN.findall(canonical(text, ignore_case=self._ignore_case), concurrent=False)
-        return f" {' '.join(tokens)} "
+
+def _tokens(text: str) -> list[str]:
+    return _TOKEN.findall(text, concurrent=False)
