@@ -36,7 +36,7 @@ def loads(data: bytes | str) -> Any:
     """Decode JSON, raising ValueError if it is not. NaN, broken UTF-8 and lone surrogates are let through."""
     try:
         return _decode(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         # Servers cut replies in the middle of a character, and Python writes NaN.
         try:
             return _repair(json.loads(data if isinstance(data, str) else data.decode(errors="replace")))

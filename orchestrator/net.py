@@ -4,6 +4,7 @@ import email.utils
 import ipaddress
 import math
 import os
+import socket
 import time
 import urllib.request
 from collections.abc import Mapping
@@ -32,11 +33,11 @@ def client(url: str, headers: Mapping[str, str] | None = None) -> aiohttp.Client
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers=headers,
-        proxy=_proxy_for(URL(url)),
+        proxy=proxy_for(URL(url)),
     )
 
 
-def _proxy_for(url: URL) -> str | None:
+def proxy_for(url: URL) -> str | None:
     # Looked up once: aiohttp's trust_env does it on a thread for every request.
     host = url.host or ""
     if is_loopback(host) or urllib.request.proxy_bypass(host):
@@ -76,9 +77,8 @@ def transport_fault(error: BaseException, url: str | URL) -> RetryLater:
     where = origin(url)
     if isinstance(error, aiohttp.ClientSSLError):
         return RetryLater(f"TLS failed with {where}: {error.os_error}", kind="tls")
-    if isinstance(error, aiohttp.ClientConnectorError):
-        errno = error.os_error.errno
-        reason = os.strerror(errno) if errno and errno > 0 else error.os_error
+    if isinstance(error, aiohttp.ClientConnectorError | ConnectionRefusedError | socket.gaierror):
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         return RetryLater(f"cannot connect to {where}: {reason}", kind="connection")
     if isinstance(error, TimeoutError):
         return RetryLater(f"cannot connect to {where}: timed out", kind="connection")
@@ -116,3 +116,8 @@ def error_body(body: bytes) -> dict[str, Any]:
         error = {"message": error}
     message = error.get("message") or error.get("detail") or body[: 4 * _ERROR_CHARS].decode(errors="replace")
     return {**error, "message": " ".join(str(message).split())[:_ERROR_CHARS]}
+
+
+def status_line(status: int, url: str | URL, error: Mapping[str, Any]) -> str:
+    """What the server said, without a full stop, so that advice can follow."""
+    return f"HTTP {status} from {origin(url)}: {error['message']}".rstrip(". :")

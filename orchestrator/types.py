@@ -44,7 +44,6 @@ class StopReason(StrEnum):
     LENGTH = "length"
     """The reply hit its token limit."""
     CONTEXT_OVERFLOW = "context_overflow"
-    CONTENT_FILTER = "content_filter"
 
 
 class Reply(Struct, omit_defaults=True):
@@ -85,12 +84,13 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
 
 
 class Trajectory(Struct, kw_only=True):
-    """One finished episode, as graders see it."""
+    """One episode, as graders see it."""
 
     task: Task
     messages: list[Message]
     turns: list[Turn] = []
-    stop_reason: StopReason = StopReason.DONE
+    stop_reason: StopReason | None = StopReason.DONE
+    """None if a failure broke the episode off. Graders never see such a trajectory."""
     state: Any = None
     """The environment's final state. The policy never saw it."""
 
@@ -126,6 +126,19 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"
 
 
+class Event(Struct, kw_only=True):
+    """One feedback call: "completed" for every rollout, then "reward" if it was scored."""
+
+    event: str
+    key: str
+    """The same on every try, and different for every call. Receivers drop repeats by it."""
+    run_id: str
+    rollout_id: str
+    task_id: str
+    status: Outcome
+    reward: float | None = None
+
+
 class Rollout(Struct, kw_only=True):
     """The recorded result of one play of one task."""
 
@@ -141,6 +154,10 @@ class Rollout(Struct, kw_only=True):
     trajectory: Trajectory | None = None
     """For a failed rollout, as far as it got."""
     seconds: float = 0.0
+
+
+def rollout_id(variant: str, task_id: str, sample: int) -> str:
+    return f"{variant}/{task_id}/{sample}"
 
 
 def text_of(message: Message) -> str:

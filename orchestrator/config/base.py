@@ -1,11 +1,22 @@
 """What every section of a job file is made from."""
 
+import difflib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from orchestrator.plugins import name_of
 
@@ -15,6 +26,13 @@ class Section(BaseModel):
 
     operational: ClassVar[frozenset[str]] = frozenset()
     """Keys that say how to run rather than what is measured. Only these may change when a run resumes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (unknown := [key for key in data if key not in cls.model_fields]):
+            raise bad_keys({key: f"unknown key. {suggest(key, cls.model_fields)}" for key in unknown})
+        return data
 
     def identity(self) -> dict[str, Any]:
         """The settings that results depend on.
@@ -27,6 +45,17 @@ class Section(BaseModel):
             if key in settings and _TARGET in field.metadata:
                 settings[key] = name_of(getattr(self, key))
         return settings
+
+
+def bad_keys(problems: dict[Any, str]) -> PydanticCustomError:
+    """An error that is reported at each key's own line."""
+    return PydanticCustomError("bad_keys", "{problems}", {"problems": problems})
+
+
+def suggest(word: Any, known: Iterable[str]) -> str:
+    names = sorted(known)
+    close = difflib.get_close_matches(str(word).lower(), names, 1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
 
 
 def _resolve(path: Path, info: ValidationInfo) -> Path:
@@ -61,6 +90,12 @@ def _variable(value: str) -> str:
     return value
 
 
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", value):
+        raise ValueError("use up to 64 letters, digits, '_', '-' and '.'")
+    return value
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
@@ -68,7 +103,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 _TARGET = AfterValidator(_target)
@@ -80,5 +115,6 @@ Target = Annotated[Any, _TARGET]
 RelativePath = Annotated[Path, AfterValidator(_resolve)]
 Url = Annotated[str, AfterValidator(_url)]
 Variable = Annotated[str, AfterValidator(_variable)]
+Name = Annotated[str, AfterValidator(_name)]
 Count = Annotated[int, Field(ge=1), NotBoolean]
 Positive = Annotated[float, Field(gt=0), NotBoolean]

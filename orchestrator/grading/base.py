@@ -2,9 +2,7 @@
 
 from typing import Annotated, Any, Protocol, runtime_checkable
 
-from pydantic import Field
-
-from orchestrator.config.base import NotBoolean, Section
+from orchestrator.config.base import Name, NotBoolean, Section
 from orchestrator.secrets import Secrets
 from orchestrator.types import Score, Task, Trajectory
 
@@ -32,7 +30,7 @@ class StagedGrader(Protocol):
 
 class GraderSection(Section):
     type: Any
-    name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] | None = None
+    name: Name | None = None
     weight: Annotated[float, NotBoolean] = 1.0
 
     @property

@@ -1,0 +1,186 @@
+"""The commands and their flags. Each imports its work when it is called, so that --help is quick."""
+
+import contextlib
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.errors import ConfigError
+from orchestrator.types import Outcome
+
+app = typer.Typer(
+    help="Run rollouts in parallel, grade them and deliver the rewards. Start with: rollout demo",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they would print local variables, and so secrets
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+feedback = typer.Typer(help="See and retry feedback that was not delivered.", no_args_is_help=True)
+
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The job file.")]
+RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in policy.sampling.temperature=0."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Format(StrEnum):
+    JSONL = "jsonl"
+    CSV = "csv"
+    PARQUET = "parquet"
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(importlib.metadata.version("rollout-orchestrator"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Only here to hold --version."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a new folder in runs/.")] = None,
+) -> None:
+    """Run a job on a simulated model, environment and receiver."""
+    from orchestrator.cli.demo import run_demo
+
+    raise typer.Exit(run_demo(out))
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
+    model: Annotated[str | None, typer.Option(help="A real model, in place of the simulated one.")] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The server of --model.")] = None,
+) -> None:
+    """Write a commented starter job."""
+    from orchestrator.cli.starter import write_starter
+
+    write_starter(folder, model, base_url)
+
+
+@app.command()
+def check(config: Config, set_: Set = None) -> None:
+    """Validate a job, probe its endpoints and show a trial rollout."""
+    from orchestrator.cli.check import check_job
+
+    raise typer.Exit(check_job(config, set_ or []))
+
+
+@app.command()
+def run(
+    config: Config,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME, for NAME.yaml.")
+    ] = None,
+    set_: Set = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the first N tasks.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Also run failed and cancelled rollouts again.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Log every fault, with tracebacks.")
+    ] = False,
+) -> None:
+    """Run a job. The same command resumes it."""
+    from orchestrator.cli.run import run_job
+    from orchestrator.config.load import parse_overrides
+
+    overrides = parse_overrides(set_ or []) | ({"tasks.limit": limit} if limit else {})
+    raise typer.Exit(run_job(config, out, overrides, retry_failed=retry_failed, verbose=verbose))
+
+
+@app.command()
+def status(folder: RunDir, as_json: Json = False) -> None:
+    """Show how far a run has got."""
+    from orchestrator.cli.readers import show_status
+
+    show_status(folder, as_json=as_json)
+
+
+@app.command()
+def show(
+    folder: RunDir,
+    name: Annotated[str | None, typer.Argument(metavar="[ID]", help="A rollout's id or a task's.")] = None,
+    status: Annotated[Outcome | None, typer.Option(help="The first rollout with this outcome.")] = None,
+) -> None:
+    """Show one trajectory."""
+    from orchestrator.cli.readers import show_rollout
+
+    show_rollout(folder, name, status)
+
+
+@app.command()
+def report(folder: RunDir, as_json: Json = False) -> None:
+    """Show mean reward, its interval, pass@k and sub-scores."""
+    from orchestrator.cli.readers import show_report
+
+    show_report(folder, as_json=as_json)
+
+
+@app.command()
+def export(
+    folder: RunDir,
+    format_: Annotated[
+        Format | None, typer.Option("--format", help="Default: by the suffix of FILE, or else jsonl.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+) -> None:
+    """Write every finished rollout as a row."""
+    from orchestrator.cli.readers import export_rollouts
+
+    export_rollouts(folder, format_, output)
+
+
+app.add_typer(feedback, name="feedback")
+
+
+@feedback.command("list")
+def list_feedback(folder: RunDir, as_json: Json = False) -> None:
+    """List dead letters, then calls that still wait."""
+    from orchestrator.cli.feedback import list_undelivered
+
+    list_undelivered(folder, as_json=as_json)
+
+
+@feedback.command("retry")
+def retry_feedback(folder: RunDir) -> None:
+    """Send dead letters and waiting calls again."""
+    from orchestrator.cli.feedback import retry_undelivered
+
+    raise typer.Exit(retry_undelivered(folder))
+
+
+def main() -> None:
+    try:
+        app(prog_name="rollout")
+    except ConfigError as error:
+        from orchestrator.cli.text import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        with contextlib.suppress(ValueError):
+            try:
+                sys.stdout.flush()
+            except BrokenPipeError:  # `| head` has seen enough
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

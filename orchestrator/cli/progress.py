@@ -1,0 +1,123 @@
+"""What a live run says about itself: a panel on a terminal, and a plain line now and then elsewhere."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from orchestrator.cli.text import counted, duration, number, one_line
+from orchestrator.cli.views import Rows, grid
+from orchestrator.telemetry.stats import Telemetry
+
+_PANEL_EVERY_S = 0.25
+_LINE_EVERY_S = 5.0
+_RATE_WINDOW_S = 20.0
+_BUSY_LOOP_LAG_S = 0.03
+_LIMITS = {
+    "outage": "{stage} is not answering",
+    "retry_after": "{stage} asked us to wait (Retry-After)",
+    "requests_per_minute": "{stage} requests_per_minute",
+    "tokens_per_minute": "{stage} tokens_per_minute",
+    "max_concurrency": "{stage} concurrency, now {capacity:,} (it falls when the server is overloaded)",
+    "rate_limit": "{stage} rate_limit",
+    "sessions": "environment sessions ({sessions:,} open)",
+    "graders": "the graders",
+    "disk": "writing the ledger",
+}
+
+
+class Progress:
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._began = time.monotonic()
+        self._history: deque[tuple[float, int, int]] = deque([(self._began, 0, 0)])
+
+    async def show(self, console: Console) -> None:
+        """Until cancelled."""
+        if not console.is_interactive:
+            while True:
+                await asyncio.sleep(_LINE_EVERY_S)
+                headline, rows = self.read()
+                with contextlib.suppress(OSError):  # a full disk or a closed pipe is no reason to stop
+                    console.out(" | ".join([headline, *(f"{label.lower()}: {text}" for label, text in rows)]))
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            while True:
+                live.update(self._panel(), refresh=True)
+                await asyncio.sleep(_PANEL_EVERY_S)
+
+    def read(self) -> tuple[str, Rows]:
+        t, now = self._telemetry, time.monotonic()
+        if not t.planned:
+            self._history = deque([(now, 0, 0)])
+            return "Reading the tasks and starting up", []
+        finished, scored = t.outcomes.total(), t.outcomes["scored"]
+        rollouts_per_s, tokens_per_s = self._rates(now)
+        headline = f"{finished:,} of {t.planned:,} rollouts, {duration(now - self._began)}"
+        if rollouts_per_s and finished < t.planned:
+            headline += f", ETA {duration((t.planned - finished) / rollouts_per_s)}"
+        speed = f"{rollouts_per_s:,.1f} rollouts/s, {tokens_per_s:,.0f} tokens/s"
+        rows = [("Speed", f"{speed}, {t.stage('scheduler').in_flight:,} in flight")]
+        if scored:
+            rows.append(("Reward", f"mean {number(t.reward_total / scored)} over {scored:,} scored"))
+        if t.failures:
+            rows.append(("Failed", counted({" ".join(key): n for key, n in t.failures.most_common(5)})))
+        for name, backlog in t.backlogs.items():
+            counts = counted(
+                {"delivered": backlog.delivered, "waiting": backlog.pending, "dead": backlog.dead}
+            )
+            age = f" (oldest {duration(backlog.oldest_age)})" if backlog.oldest_age >= 5 else ""
+            rows.append(("Feedback", f"{name}: {counts or 'nothing yet'}{age}"))
+        for stage in t.stages.values():
+            if stage.retries:
+                now_waiting = f"{stage.retrying:,} now; " if stage.retrying else ""
+                retries = f"{stage.title}: {now_waiting}{counted(stage.retries)} so far"
+                recent = now - stage.last_retry_at < _RATE_WINDOW_S
+                rows.append(
+                    ("Retries", f"{retries}. Last: {one_line(stage.last_retry, 160)}" if recent else retries)
+                )
+        return headline, [*rows, ("Limit", binding_limit(t))]
+
+    def _rates(self, now: float) -> tuple[float, float]:
+        history = self._history
+        history.append((now, self._telemetry.finished_here, self._telemetry.completion_tokens))
+        # Slow rollouts need a longer look back, or the rate would swing between zero and a spike.
+        while (
+            len(history) > 2 and now - history[1][0] > _RATE_WINDOW_S and history[-1][1] - history[1][1] >= 20
+        ):
+            history.popleft()
+        span, rollouts, tokens = (new - old for old, new in zip(history[0], history[-1], strict=True))
+        return (rollouts / span, tokens / span) if span else (0.0, 0.0)
+
+    def _panel(self) -> Group:
+        headline, rows = self.read()
+        top = Table.grid(padding=(0, 2))
+        t = self._telemetry
+        top.add_row(ProgressBar(t.planned or None, t.outcomes.total(), width=24), headline)
+        return Group(top, grid(rows))
+
+
+def binding_limit(t: Telemetry) -> str:
+    """What to change to go faster."""
+    scheduler = t.stage("scheduler")
+    rolling = t.outcomes.total() < t.planned
+    waits = [
+        (count, limit, stage)
+        for stage in t.stages.values()
+        for limit, count in stage.waiting.items()
+        if count and (stage.stage == "feedback") != rolling  # feedback holds up no rollout
+    ]
+    if waits:
+        # Callers held by a rate or an outage also hold slots, so the queue for slots is the last suspect.
+        count, limit, stage = max(waits, key=lambda wait: (wait[1] != "max_concurrency", wait[0]))
+        if not rolling or count >= scheduler.in_flight / 10 or stage.waiting["max_concurrency"]:
+            return _LIMITS[limit].format(stage=stage.title, capacity=stage.capacity, sessions=t.sessions_open)
+    if not rolling:
+        return "delivering feedback" if any(b.pending for b in t.backlogs.values()) else "none"
+    if t.recent_lag > _BUSY_LOOP_LAG_S:
+        return f"this process's CPU (the event loop runs {t.recent_lag * 1000:.0f} ms late)"
+    return f"concurrency ({scheduler.capacity:,})" if scheduler.queued else "the last rollouts"

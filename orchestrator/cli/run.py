@@ -1,0 +1,90 @@
+"""`rollout run`: drives an engine under the live display, and turns its end into an exit status."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from orchestrator.analysis.summary import Summary, summarise
+from orchestrator.cli import text, views
+from orchestrator.cli.process import Signals, run_loop, send_logs_to
+from orchestrator.cli.progress import Progress
+from orchestrator.engine import Orchestrator
+from orchestrator.errors import ConfigError, StopRun
+from orchestrator.ledger import files
+from orchestrator.scheduling.gates import cancel_all
+
+
+def run_job(
+    config: Path, out: Path | None, overrides: dict[str, Any], *, retry_failed: bool, verbose: bool
+) -> int:
+    engine = Orchestrator.from_config(config, out=out, overrides=overrides)
+    return run_loop(drive(engine, lambda: engine.run(retry_failed=retry_failed), verbose=verbose))
+
+
+async def drive(
+    engine: Orchestrator,
+    work: Callable[[], Awaitable[Summary]],
+    *,
+    verbose: bool = False,
+    again: str = "the same command",
+) -> int:
+    console, telemetry, began = text.console(stderr=True), engine._telemetry, time.monotonic()
+    # On a terminal the panel already says what is being retried.
+    level = logging.DEBUG if verbose else logging.WARNING if console.is_interactive else logging.INFO
+    send_logs_to(console, telemetry.secrets, level)
+    summary: Summary | None = None
+    stopped = None
+    opened = False
+
+    async def open_and_work() -> Summary:
+        nonlocal opened
+        async with engine:
+            opened = True
+            # What start-up built stays for the whole run, and need not be searched for cycles again.
+            gc.freeze()
+            gc.set_threshold(20_000, 10, 10)
+            return await work()
+
+    def drain() -> None:
+        if not opened:
+            task.cancel()
+            return
+        engine.stop()
+        with contextlib.suppress(OSError):
+            console.print(
+                f"Stopping: work under way gets {engine._job.grace_s:g} s to finish. Press Ctrl-C again to "
+                f"exit at once. To resume, run {again} again."
+            )
+
+    task = asyncio.create_task(open_and_work())
+    display = asyncio.create_task(Progress(telemetry).show(console))
+    signals = Signals(console)
+    with signals.handled(drain):
+        await asyncio.wait([task])
+        await cancel_all(display)
+    if task.cancelled():
+        return signals.status or 1
+    try:
+        summary = task.result()
+    except ConfigError as error:
+        raise ConfigError(telemetry.secrets.mask(str(error))) from None
+    except StopRun as reason:
+        stopped = telemetry.message(reason)
+        with contextlib.suppress(ConfigError), files.reading(engine.out) as db:
+            summary = summarise(db)
+
+    with contextlib.suppress(OSError):
+        if stopped:
+            views.print_rows(console, [("Stopped", stopped)])
+        rows = [("Run", f"{engine.out}, {text.duration(time.monotonic() - began)}")]
+        if summary is None:
+            rows.append(("Next", f"To resume, run {again} again."))
+        else:
+            rows += views.summary_rows(summary) + views.advice_rows(summary, engine.out, again)
+        views.print_rows(text.console(), rows)
+    return signals.status or int(stopped is not None or summary is None or not summary.ok)

@@ -1,0 +1,84 @@
+"""`rollout init`: a job that runs as it is, and shows the keys that people change first."""
+
+import json
+import shlex
+from pathlib import Path
+
+from orchestrator.errors import ConfigError
+
+_LOCAL_SERVER = "http://127.0.0.1:8000/v1"
+_REAL_POLICY = """\
+policy:
+  type: openai                   # any OpenAI-compatible server: vLLM, SGLang, llama.cpp, a hosted API
+  base_url: {base_url}
+  model: {model}
+  api_key_env: OPENAI_API_KEY    # the variable that holds the key; local servers need none
+  sampling: {{temperature: 1.0, max_tokens: 512}}
+"""
+_SIMULATED_POLICY = """\
+# A simulated model, so that this job runs as it is. For a real one, use the block below instead.
+policy: {type: simulated}
+"""
+_JOB = """\
+# Try it with `rollout check job.yaml`, then `rollout run job.yaml`. Paths are relative to this file.
+
+tasks:
+  path: tasks.jsonl              # JSON Lines, JSON, CSV, TSV or Parquet
+  prompt: prompt                 # the columns to read
+  answer: answer
+  system: End your reply with the final answer.
+
+rollouts_per_task: 4
+concurrency: 16                  # rollouts in flight
+
+{policy}
+# The default is a chat: the prompt, then the row's `follow_ups`, if it has any. Others:
+# environment: {{type: openenv, url: "http://127.0.0.1:8001"}}
+# environment: {{type: python, target: "game.py:Game"}}
+
+graders:                         # the reward is the sum of weight times score
+  - type: numeric                # also: exact, contains, regex, choice, environment
+  # - {{type: python, target: "rewards.py:score", weight: 0.5}}
+
+# Send each outcome and reward to a receiver, at least once:
+# feedback:
+#   - {{type: webhook, url: "http://127.0.0.1:9000/hook", rate_limit: 100}}
+
+# Serve Prometheus metrics at http://127.0.0.1:9464/metrics:
+# metrics: {{port: 9464}}
+"""
+_SUMS = [(17, "+", 25), (120, "-", 45), (12, "*", 12), (308, "+", 96), (7, "*", 86), (51, "-", 64)]
+
+
+def write_starter(folder: Path, model: str | None, base_url: str | None) -> None:
+    if base_url and not model:
+        raise ConfigError("--base-url needs --model too")
+    policy = _REAL_POLICY.format(
+        base_url=json.dumps(base_url or _LOCAL_SERVER), model=json.dumps(model or "NAME")
+    )
+    if not model:
+        policy = _SIMULATED_POLICY + "".join(f"# {line}\n" for line in policy.splitlines())
+    rows = [
+        {
+            "id": f"sum-{n}",
+            "prompt": f"What is {a} {sign} {b}?",
+            "answer": {"+": a + b, "-": a - b, "*": a * b}[sign],
+        }
+        for n, (a, sign, b) in enumerate(_SUMS, 1)
+    ]
+    contents = {
+        folder / "job.yaml": _JOB.format(policy=policy),
+        folder / "tasks.jsonl": "".join(f"{json.dumps(row)}\n" for row in rows),
+    }
+    if taken := next((path for path in contents if path.exists()), None):
+        raise ConfigError(
+            f"{taken} exists already, and was left as it is. Name a new folder: rollout init my-job"
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
+    job = shlex.quote(str(folder / "job.yaml"))
+    print(f"Wrote {' and '.join(map(str, contents))}. Next:\n  rollout check {job}\n  rollout run {job}")

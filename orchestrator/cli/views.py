@@ -1,0 +1,157 @@
+"""How summaries, reports and trajectories look in a terminal."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator import codec
+from orchestrator.analysis.report import Report, VariantReport
+from orchestrator.analysis.summary import Summary
+from orchestrator.cli.text import counted, number, one_line, printable
+from orchestrator.types import Message, Rollout, Turn, text_of
+
+Rows = list[tuple[str, str]]
+_ROLE_STYLES = {"system": "magenta", "user": "cyan", "assistant": "green", "tool": "yellow"}
+_LABEL_STYLES = {"Failed": "bold red", "Failure": "bold red", "Stopped": "bold red", "Warning": "bold yellow"}
+_MOST_FAILURE_KINDS = 8
+
+
+def grid(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(Text(label, _LABEL_STYLES.get(label, "bold")), Text(printable(text)))
+    return table
+
+
+def print_rows(console: Console, rows: Rows) -> None:
+    if console.is_terminal:
+        console.print(grid(rows))
+        return
+    width = max((len(label) for label, _ in rows), default=0)
+    for label, text in rows:
+        console.print(f"{label:{width}}  {printable(text)}")
+
+
+def summary_rows(summary: Summary) -> Rows:
+    others = counted({"failed": summary.failed, "cancelled": summary.cancelled, "pending": summary.pending})
+    rows = [
+        ("Rollouts", f"{summary.scored:,} of {summary.planned:,} scored" + (f"; {others}" if others else ""))
+    ]
+    if summary.mean_reward is not None:
+        rows.append(("Reward", f"mean {number(summary.mean_reward)} over {summary.scored:,} scored"))
+    return rows + _detail_rows(summary)
+
+
+def _detail_rows(summary: Summary) -> Rows:
+    rows = []
+    if set(summary.stop_reasons) - {"done"}:
+        rows.append(("Endings", f"{counted(summary.stop_reasons)}, of {summary.scored:,} scored"))
+    if summary.prompt_tokens or summary.completion_tokens:
+        rows.append(("Tokens", f"{summary.prompt_tokens:,} prompt, {summary.completion_tokens:,} completion"))
+    for failure in summary.failures[:_MOST_FAILURE_KINDS]:
+        share = f"{failure.count:,} of {summary.planned:,}"
+        rows.append(
+            ("Failed", f"{share}, {failure.stage} {one_line(failure.kind)}: {one_line(failure.example)}")
+        )
+    for name, sink in summary.feedback.items():
+        left = counted({"waiting": sink.pending, "dead letters": sink.dead})
+        total = sink.delivered + sink.pending + sink.dead
+        rows.append(
+            ("Feedback", f"{name}: {sink.delivered:,} of {total:,} calls delivered" + (left and f"; {left}"))
+        )
+    return rows + [("Warning", warning) for warning in summary.warnings]
+
+
+def advice_rows(summary: Summary, out: Path, again: str = "the same command") -> Rows:
+    folder, sinks = shlex.quote(str(out)), summary.feedback.values()
+    steps = []
+    if summary.pending or any(sink.pending for sink in sinks):
+        steps.append(f"To resume, run {again} again.")
+    if summary.too_many_failed:
+        steps.append(f"More rollouts failed than max_failure_rate ({summary.max_failure_rate:g}) allows.")
+    if summary.failed:
+        steps.append(
+            f"See a failure with `rollout show {folder} --status failed`; redo them with --retry-failed."
+        )
+    if any(sink.pending or sink.dead for sink in sinks):
+        steps.append(
+            f"`rollout feedback list {folder}` says why calls are undelivered; `feedback retry` sends them."
+        )
+    if summary.scored:
+        steps.append(f"rollout report {folder}   (also: show, export)")
+    return [("" if index else "Next", step) for index, step in enumerate(steps)]
+
+
+def print_report(console: Console, report: Report) -> None:
+    for variant in report.variants:
+        print_rows(console, _variant_rows(variant, report.pass_threshold))
+        console.print()
+    print_rows(console, _detail_rows(report.summary))
+
+
+def _variant_rows(variant: VariantReport, threshold: float) -> Rows:
+    others = counted({"failed": variant.failed, "cancelled": variant.cancelled, "pending": variant.pending})
+    rows = [
+        ("Variant", variant.name),
+        ("Rollouts", f"{variant.scored:,} of {variant.planned:,} scored" + (others and f"; {others}")),
+    ]
+    if variant.mean_reward is not None:
+        interval = " (95% interval {} to {})".format(*map(number, variant.ci95)) if variant.ci95 else ""
+        over = f"over {variant.scored:,} rollouts of {variant.tasks:,} tasks"
+        rows.append(("Reward", f"mean {number(variant.mean_reward)}{interval} {over}"))
+    for k, value in variant.pass_at_k.items():
+        meaning = f"; a pass is a reward of at least {threshold:g}" if k == "1" else ""
+        rows.append((f"pass@{k}", f"{value:.3f} over {variant.pass_at_k_tasks[k]:,} tasks{meaning}"))
+    if len(variant.scores) > 1:
+        for name, score in variant.scores.items():
+            rows.append(
+                ("Score", f"{one_line(name)}: mean {number(score.mean)} over {score.count:,} rollouts")
+            )
+    return rows
+
+
+def print_rollout(console: Console, rollout: Rollout) -> None:
+    console.print(Text(printable(rollout.id), "bold"))
+    rows: Rows = []
+    if trajectory := rollout.trajectory:
+        turns = {turn.message: turn for turn in trajectory.turns}
+        for index, message in enumerate(trajectory.messages):
+            _print_message(console, message, turns.get(index))
+        if trajectory.stop_reason:
+            rows.append(("Ended", f"{trajectory.stop_reason}; turns: {len(turns)}; {rollout.seconds:.2f} s"))
+        if trajectory.state is not None:
+            rows.append(("State", f"{one_line(_json(trajectory.state), 1000)} (not shown to the policy)"))
+    if rollout.task.answer is not None:
+        rows.append(("Answer", one_line(str(rollout.task.answer), 1000)))
+    for name, score in rollout.scores.items():
+        details = [f"{one_line(metric)} {value:g}" for metric, value in score.metrics.items()]
+        details += [one_line(score.note, 1000)] if score.note else []
+        rows.append(("Score", f"{name}: {score.value:g}" + (f" ({', '.join(details)})" if details else "")))
+    if error := rollout.error:
+        rows.append(("Failure", f"{error.stage} {error.kind}: {error.message}"))
+    rows.append(("Reward", f"none ({rollout.status})" if rollout.reward is None else f"{rollout.reward:g}"))
+    console.print()
+    print_rows(console, rows)
+
+
+def _print_message(console: Console, message: Message, turn: Turn | None) -> None:
+    role = one_line(str(message.get("role")))
+    reward = f"  (step reward {turn.reward:g})" if turn and turn.reward is not None else ""
+    console.print(Text.assemble("\n", (role, f"bold {_ROLE_STYLES.get(role, 'white')}"), (reward, "dim")))
+    parts = [(f"(reasoning) {turn.reasoning}", "dim italic")] if turn and turn.reasoning else []
+    parts.append((text_of(message), ""))
+    parts += [(f"calls {_json(call.get('function'))}", "yellow") for call in message.get("tool_calls") or ()]
+    for text, style in parts:
+        if text:
+            # Indented, so that a reply cannot pass for a heading or for the result below it.
+            console.print(Text("  " + printable(text).replace("\n", "\n  "), style))
+
+
+def _json(value: object) -> str:
+    return codec.dumps(value).decode()

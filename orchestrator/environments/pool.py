@@ -1,0 +1,190 @@
+"""Lends sessions to rollouts, first come, first served.
+
+A session is reused only after a clean episode, and every session that was opened is closed. Sessions are
+opened and closed by the pool's own tasks, so cancelling a rollout interrupts neither.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import deque
+from collections.abc import Coroutine
+from typing import Any
+
+from orchestrator.environments.base import Environment, EnvironmentSection, Full, Session
+from orchestrator.errors import Fault, StopRun
+from orchestrator.scheduling.deadlines import timed
+from orchestrator.scheduling.gates import cancel_all
+from orchestrator.scheduling.limits import backoff
+from orchestrator.telemetry.stats import Telemetry
+
+OPENING_AT_ONCE = 16
+CHECK_AFTER_IDLE_S = 1.0
+# An idle session holds a slot that others could use, and servers may sweep it without telling us.
+LONGEST_IDLE_S = 30.0
+CLOSE_TIMEOUT_S = 5.0
+LONGEST_RETRY_GAP_S = 2.0
+
+
+class SessionPool:
+    def __init__(
+        self, environment: Environment, config: EnvironmentSection, telemetry: Telemetry, concurrency: int
+    ) -> None:
+        self._environment = environment
+        self._config = config
+        self._telemetry = telemetry
+        self._stage = telemetry.stage("sessions")
+        self._limit = self._stage.capacity = min(concurrency, config.max_sessions or concurrency)
+        self._idle: deque[tuple[Session, float]] = deque()
+        self._waiters: deque[asyncio.Future[Session]] = deque()
+        self._openers: set[asyncio.Task[None]] = set()
+        self._closers: set[asyncio.Task[None]] = set()
+        self._sweeper = asyncio.create_task(self._sweep())
+        self._opening = 0
+        self._refusals = 0
+        self._without_since: float | None = None
+        self._stopped: StopRun | None = None
+
+    async def acquire(self) -> Session:
+        """Waits for as long as the environment is full. Raises `StopRun` if no session can be had."""
+        while self._idle:
+            session, since = self._idle.pop()
+            self._telemetry.sessions_idle -= 1
+            if time.monotonic() - since < CHECK_AFTER_IDLE_S or await self._passes_check(session):
+                return session
+        if self._stopped:
+            raise StopRun(str(self._stopped), kind=self._stopped.kind)
+        waiter: asyncio.Future[Session] = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        self._grow()
+        try:
+            with self._stage.held_by("sessions"):
+                return await waiter
+        except asyncio.CancelledError:
+            if waiter.done() and not waiter.cancelled() and not waiter.exception():
+                self.release(waiter.result())
+            raise
+
+    def release(self, session: Session) -> None:
+        while self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(session)
+                return
+        self._idle.append((session, time.monotonic()))
+        self._telemetry.sessions_idle += 1
+
+    def discard(self, session: Session) -> None:
+        _spawn(self._close(session), self._closers)
+
+    def reset(self) -> None:
+        self._stopped, self._without_since, self._refusals = None, None, 0
+
+    async def aclose(self) -> None:
+        """Call once every session is back."""
+        self._stopped = StopRun("the engine is closed")
+        await cancel_all(self._sweeper)
+        if self._openers:
+            # A constructor that is abandoned halfway leaves an instance that nobody closes.
+            await asyncio.wait(self._openers, timeout=CLOSE_TIMEOUT_S)
+            await cancel_all(*self._openers)
+        self._close_idle(older_than=0)
+        if self._closers:
+            await asyncio.wait(self._closers)
+        await self._environment.aclose()
+
+    async def _passes_check(self, session: Session) -> bool:
+        healthy = False
+        try:
+            with contextlib.suppress(Fault):
+                healthy = await timed(session.healthy(), self._stage, self._config.timeout_s)
+        finally:
+            if not healthy:
+                self.discard(session)
+        return healthy
+
+    def _grow(self) -> None:
+        while self._waiters and self._waiters[0].done():
+            self._waiters.popleft()
+        # After a refusal one opener at a time asks again, until one gets through.
+        wanted = min(len(self._waiters), 1 if self._refusals else OPENING_AT_ONCE)
+        while (
+            not self._stopped
+            and self._opening < wanted
+            and self._opening + self._telemetry.sessions_open < self._limit
+        ):
+            self._opening += 1
+            _spawn(self._open(), self._openers)
+
+    async def _open(self) -> None:
+        try:
+            session = await timed(self._environment.open(), self._stage, self._config.timeout_s)
+        except StopRun as reason:
+            self._stop(reason)
+        except Fault as fault:
+            await self._refused(fault)
+        else:
+            self._telemetry.sessions_open += 1
+            self._refusals, self._without_since, self._stage.down = 0, None, False
+            self.release(session)
+        finally:
+            self._opening -= 1
+        self._grow()
+
+    async def _refused(self, fault: Fault) -> None:
+        self._refusals += 1
+        if self._telemetry.sessions_open:
+            self._without_since = None
+        else:
+            self._without_since = self._without_since or time.monotonic()
+            self._stage.down = not isinstance(fault, Full)
+            if (waited := time.monotonic() - self._without_since) >= self._config.outage_s:
+                advice = "Check the environment, or raise environment.outage_s to wait longer."
+                self._stop(StopRun(f"no session for {waited:.0f} s: {fault}. {advice}", kind="outage"))
+        if self._stopped or self._opening > 1:
+            return
+        quiet = isinstance(fault, Full) and self._telemetry.sessions_open > 0
+        if not quiet:
+            self._stage.retry(fault)
+        self._stage.retrying += not quiet
+        try:
+            gap = backoff(self._refusals, random.random, LONGEST_RETRY_GAP_S)
+            # In steps, so that closing the pool does not wait out the gap.
+            until = time.monotonic() + max(gap, getattr(fault, "after_s", None) or 0)
+            while time.monotonic() < until and self._refusals and not self._stopped:
+                await asyncio.sleep(0.05)
+        finally:
+            self._stage.retrying -= not quiet
+
+    def _stop(self, reason: StopRun) -> None:
+        self._stopped = reason
+        while self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_exception(StopRun(str(reason), kind=reason.kind))
+
+    async def _close(self, session: Session) -> None:
+        try:
+            await timed(session.close(), self._stage, CLOSE_TIMEOUT_S)
+        except Fault as fault:
+            self._stage.note("a session did not close cleanly", fault)
+        finally:
+            self._telemetry.sessions_open -= 1
+        if not self._stage.down:
+            self._refusals = 0  # its slot is free now
+        self._grow()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(LONGEST_IDLE_S / 10)
+            self._close_idle(older_than=LONGEST_IDLE_S)
+
+    def _close_idle(self, older_than: float) -> None:
+        while self._idle and time.monotonic() - self._idle[0][1] >= older_than:
+            self._telemetry.sessions_idle -= 1
+            self.discard(self._idle.popleft()[0])
+
+
+def _spawn(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)

@@ -1,0 +1,121 @@
+"""A user's class as the environment: one instance for each session.
+
+A blocking instance lives on a thread of its own, so it may hold things that are tied to their thread.
+"""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator import codec, plugins
+from orchestrator.errors import ConfigError, Fault, Refused, RetryLater, StopRun, as_fault
+from orchestrator.types import Reply, Step, Task
+
+
+class PythonEnvironment:
+    def __init__(self, target: Any, args: Mapping[str, Any]) -> None:
+        self._factory = plugins.load(target)
+        self._args = args
+        self._name = plugins.name_of(target)
+        self._has_opened = False
+        if not callable(self._factory):
+            raise ConfigError(f"pass the class {self._name}, not an instance: each session needs its own")
+        if inspect.isclass(self._factory) and (problem := _missing_methods(self._factory, self._name)):
+            raise ConfigError(problem)
+
+    async def open(self) -> "PythonSession":
+        thread = plugins.Threads(limit=1)
+        try:
+            # An async class may create objects that need the running loop.
+            if plugins.is_async(getattr(self._factory, "step", self._factory)):
+                instance = self._factory(**self._args)
+                instance = await instance if inspect.isawaitable(instance) else instance
+            else:
+                instance = await thread.call(self._factory, **self._args)
+            if problem := _missing_methods(instance, self._name):
+                raise StopRun(problem)
+        except BaseException as error:
+            thread.close()
+            raise self._cannot_open(as_fault(error)) from error
+        self._has_opened = True
+        return PythonSession(instance, thread, self._name)
+
+    async def aclose(self) -> None:
+        pass
+
+    def _cannot_open(self, fault: Fault) -> Fault:
+        if isinstance(fault, RetryLater | StopRun):
+            return fault
+        # A constructor that has never worked is a bug; one that has may be short of a resource.
+        verdict = RetryLater if self._has_opened else StopRun
+        return verdict(f"cannot create {self._name}: {fault}", kind=fault.kind)
+
+
+def _missing_methods(found: Any, name: str) -> str | None:
+    if all(callable(getattr(found, method, None)) for method in ("reset", "step")):
+        return None
+    return f"{name} needs the methods reset(task) and step(reply)"
+
+
+class PythonSession:
+    def __init__(self, instance: Any, thread: plugins.Threads, name: str) -> None:
+        self._instance = instance
+        self._thread = thread
+        self._name = name
+        self._reset = thread.wrap(instance.reset)
+        self._step = thread.wrap(instance.step)
+
+    async def reset(self, task: Task) -> Step:
+        result = await self._reset(task)
+        return self._checked(result if isinstance(result, Step) else Step(result), "reset")
+
+    async def step(self, reply: Reply) -> Step:
+        result = await self._step(reply)
+        if not isinstance(result, Step):
+            raise self._bad(
+                "step", f"returned {type(result).__name__}; return Step(observation, reward, done)"
+            )
+        return self._checked(result, "step")
+
+    async def state(self) -> Any:
+        return self._snapshot(await self._optional("state"), "state")
+
+    async def healthy(self) -> bool:
+        return bool(await self._optional("healthy", True))
+
+    async def close(self) -> None:
+        try:
+            await self._optional("close")
+        finally:
+            self._thread.close()
+
+    async def _optional(self, name: str, default: Any = None) -> Any:
+        found = getattr(self._instance, name, default)
+        return await self._thread.wrap(found)() if callable(found) else found
+
+    def _checked(self, step: Step, method: str) -> Step:
+        observation, reward = step.observation, step.reward
+        if isinstance(observation, list) and all(isinstance(m, dict) and "role" in m for m in observation):
+            observation = self._snapshot(observation, method)
+        elif not isinstance(observation, str | None):
+            kind = type(observation).__name__
+            raise self._bad(method, f"gave an observation of type {kind}; give text or a list of messages")
+        if reward is not None:
+            if not hasattr(reward, "__float__") or not math.isfinite(reward):
+                raise self._bad(method, f"gave the reward {reward!r}; give a finite number or None")
+            reward = float(reward)
+        if not isinstance(step.info, Mapping):
+            raise self._bad(method, "gave an `info` that is not a dict")
+        info = self._snapshot(step.info, method) if step.info else {}
+        return Step(observation, reward, bool(step.done), bool(step.truncated), info)
+
+    def _snapshot(self, value: Any, method: str) -> Any:
+        # The instance goes on to other episodes, and must not change what this one recorded.
+        try:
+            return codec.loads(codec.dumps(value))
+        except ValueError as error:
+            raise self._bad(method, f"gave data that cannot be stored: {error}") from None
+
+    def _bad(self, method: str, problem: str) -> Refused:
+        return Refused(f"{self._name}.{method} {problem}", kind="bad_step")

@@ -1,0 +1,85 @@
+"""Reads results, also while a run is live. Rows come a page at a time, so memory stays flat."""
+
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.ledger import files
+from orchestrator.ledger.records import FINAL, Key, decode_scores, decode_task, decode_trajectory
+from orchestrator.types import Failure, Outcome, Rollout, rollout_id
+
+START = Key(0, 0, -1)
+_PAGE_ROWS = 500
+_PAGE_BYTES = 16 * 2**20
+_IN_ORDER = "ORDER BY task, variant, sample"
+_SELECT = f"""SELECT task, variant, sample, tasks.body, variants.name, status, reward, scores,
+                     stage, kind, message, seconds, trajectories.body
+              FROM rollouts CROSS JOIN tasks ON tasks.no = task JOIN variants ON variants.no = variant
+              LEFT JOIN trajectories USING (task, variant, sample) WHERE status IN {FINAL}"""
+
+
+def read_rollouts(run: str | Path) -> Iterator[Rollout]:
+    """Every rollout of a run directory that has an outcome, in task order."""
+    with files.reading(Path(run)) as db:
+        yield from rollouts(db)
+
+
+def rollouts(db: sqlite3.Connection) -> Iterator[Rollout]:
+    after = START
+    while rows := page(db, after):
+        after = rows[-1][0]
+        yield from (rollout for _, rollout in rows)
+
+
+def page(db: sqlite3.Connection, after: Key) -> list[tuple[Key, Rollout]]:
+    rows, size = [], 0
+    cursor = db.execute(
+        f"{_SELECT} AND (task, variant, sample) > (?, ?, ?) {_IN_ORDER} LIMIT {_PAGE_ROWS}",
+        after,
+    )
+    for row in cursor:
+        rows.append(row)
+        size += len(row[3]) + len(row[-1] or b"")
+        if size > _PAGE_BYTES:
+            break
+    cursor.close()
+    return [(Key(*row[:3]), _rollout(row)) for row in rows]
+
+
+def find(db: sqlite3.Connection, name: str | None, status: Outcome | None = None) -> Rollout | None:
+    """The rollout with this id, or else the first of the task with this id, or the first of all."""
+    where, values = "", {"status": status, "name": name}
+    if name is not None:
+        variant, _, rest = name.partition("/")
+        task_id, _, sample = rest.rpartition("/")
+        row = db.execute(
+            f"""{_SELECT} AND task = (SELECT no FROM tasks WHERE id = ?) AND variants.name = ?
+                AND CAST(sample AS TEXT) = ?""",
+            (task_id, variant, sample),
+        ).fetchone()
+        if row:
+            return _rollout(row)
+        where = "AND task = (SELECT no FROM tasks WHERE id = :name)"
+    row = db.execute(
+        f"{_SELECT} {where} AND status = coalesce(:status, status) {_IN_ORDER} LIMIT 1",
+        values,
+    ).fetchone()
+    return _rollout(row) if row else None
+
+
+def _rollout(row: tuple[Any, ...]) -> Rollout:
+    _, _, sample, task_json, variant, status, reward, scores, stage, kind, message, seconds, body = row
+    task = decode_task(task_json)
+    return Rollout(
+        id=rollout_id(variant, task.id, sample),
+        task=task,
+        sample=sample,
+        variant=variant,
+        status=Outcome(status),
+        reward=reward,
+        scores=decode_scores(scores) if scores else {},
+        error=Failure(stage, kind, message) if stage else None,
+        trajectory=decode_trajectory(body, task) if body else None,
+        seconds=seconds,
+    )

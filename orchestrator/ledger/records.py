@@ -1,0 +1,117 @@
+"""What goes into the ledger and comes out of it."""
+
+import time
+from typing import Any, NamedTuple
+
+import msgspec
+
+from orchestrator import codec
+from orchestrator.secrets import Secrets
+from orchestrator.types import Message, Rollout, Score, StopReason, Task, Trajectory, Turn
+
+PENDING = "pending"
+PLAYED = "played"
+"""The trajectory is stored and awaits its graders."""
+FINAL = "('scored', 'failed', 'cancelled')"
+
+
+class Key(NamedTuple):
+    task: int
+    variant: int
+    sample: int
+
+
+class Assignment(NamedTuple):
+    """A rollout that has no outcome yet."""
+
+    key: Key
+    attempt: int
+    task_json: bytes
+    played: bool
+
+
+class Row(NamedTuple):
+    """A row of the table `rollouts`, in column order."""
+
+    task: int
+    variant: int
+    sample: int
+    attempt: int
+    status: str
+    reward: float | None
+    scores: str | None
+    stage: str | None
+    kind: str | None
+    message: str | None
+    stop_reason: str | None
+    turns: int
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+    finished: float
+
+
+class Record(NamedTuple):
+    """One write. `body` is None if the trajectory is already stored, or if there is none."""
+
+    row: Row
+    body: bytes | None
+    rollout: Rollout | None = None
+    """Handed back once the outcome is committed."""
+
+
+class Ack(NamedTuple):
+    """How far the calls of one outbox row have got. An `error` of None means that all are delivered."""
+
+    no: int
+    sent: int
+    tries: int = 0
+    due: float = 0.0
+    dead: bool = False
+    error: str | None = None
+
+
+class _Body(msgspec.Struct, omit_defaults=True):
+    messages: list[Message]
+    turns: list[Turn]
+    stop_reason: StopReason | None
+    state: Any = None
+
+
+decode_task = msgspec.json.Decoder(Task).decode
+decode_scores = msgspec.json.Decoder(dict[str, Score]).decode
+_decode_body = msgspec.json.Decoder(_Body).decode
+
+
+def encode_trajectory(trajectory: Trajectory, secrets: Secrets) -> bytes:
+    body = _Body(trajectory.messages, trajectory.turns, trajectory.stop_reason, trajectory.state)
+    return secrets.mask_json(codec.dumps(body))
+
+
+def decode_trajectory(data: bytes, task: Task) -> Trajectory:
+    return Trajectory(task=task, **msgspec.structs.asdict(_decode_body(data)))
+
+
+def row_for(assignment: Assignment, rollout: Rollout, secrets: Secrets, status: str | None = None) -> Row:
+    trajectory, error = rollout.trajectory, rollout.error
+    turns = trajectory.turns if trajectory else ()
+    prompt_tokens = completion_tokens = 0
+    for turn in turns:
+        prompt_tokens += turn.prompt_tokens
+        completion_tokens += turn.completion_tokens
+    return Row(
+        *assignment.key,
+        assignment.attempt,
+        status or rollout.status.value,
+        rollout.reward,
+        secrets.mask_json(codec.dumps(rollout.scores)).decode() if rollout.scores else None,
+        error.stage if error else None,
+        error.kind if error else None,
+        error.message if error else None,
+        trajectory.stop_reason.value if trajectory and trajectory.stop_reason else None,
+        len(turns),
+        prompt_tokens,
+        completion_tokens,
+        rollout.seconds,
+        time.time(),
+    )

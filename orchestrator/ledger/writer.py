@@ -1,0 +1,151 @@
+"""Group commit: whatever gathers while one transaction is written becomes the next.
+
+SQLite runs on one thread, off the event loop. What waits for it is bounded in rows and in bytes, which
+bounds both memory and what a crash makes us redo.
+"""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from orchestrator import plugins
+from orchestrator.config.job import JobConfig
+from orchestrator.errors import ConfigError, StopRun
+from orchestrator.ledger import files, store
+from orchestrator.ledger.plan import prepare
+from orchestrator.ledger.records import Ack, Record
+from orchestrator.scheduling.gates import Slots
+from orchestrator.secrets import Secrets
+from orchestrator.telemetry.stats import Telemetry
+
+T = TypeVar("T")
+
+MOST_WAITING_BYTES = 64 * 2**20
+FEWEST_WAITING_ROWS = 32
+
+
+class Ledger:
+    """An open run directory. All use of the connection goes through `call`."""
+
+    db: sqlite3.Connection
+    run_id: str
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._thread = plugins.Threads(limit=1)
+        self._open = contextlib.ExitStack()
+        self._closing = False
+
+    async def open(self) -> None:
+        self.db = await self.call(self._open.enter_context, files.writing(self.folder))
+        self.run_id = await self.call(files.get_meta, self.db, "run_id")
+
+    async def plan(self, job: JobConfig, secrets: Secrets, config_path: Path | None = None) -> None:
+        try:
+            await self.call(prepare, self.db, job, secrets, config_path, lambda: self._closing)
+        except StopRun as error:
+            raise ConfigError(str(error)) from None
+
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            result: T = await self._thread.call(function, *args)
+        except sqlite3.DatabaseError as error:
+            advice = "Free some space on that disk or repair it; all that was committed is safe."
+            raise StopRun(f"cannot write to {self.folder}: {error}. {advice}", kind="disk") from error
+        return result
+
+    async def aclose(self) -> None:
+        self._closing = True
+        try:
+            await self._thread.call(self._open.close)
+        finally:
+            self._thread.close()
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.acks: list[tuple[Ack, Callable[[], None]]] = []
+        self.committed = asyncio.Event()
+
+
+class Writer:
+    def __init__(
+        self,
+        ledger: Ledger,
+        telemetry: Telemetry,
+        concurrency: int,
+        on_commit: Callable[[Sequence[Record]], None],
+    ) -> None:
+        self._ledger = ledger
+        self._on_commit = on_commit
+        self._stage = telemetry.stage("ledger")
+        rows = self._stage.capacity = max(2 * concurrency, FEWEST_WAITING_ROWS)
+        self._room = Slots(rows, self._stage, "disk")
+        self._bytes_per_row = MOST_WAITING_BYTES // rows
+        self._next = Batch()
+        self._latest = Batch()
+        self._latest.committed.set()
+        self._wake = asyncio.Event()
+        self._finishing = False
+
+    async def put(self, record: Record) -> Batch:
+        """Waits for room, not for the commit."""
+        await self._room.acquire()
+        self._room.used += self._weight(record) - 1
+        self._next.records.append(record)
+        self._stage.queued += 1
+        self._wake.set()
+        self._latest = self._next
+        return self._next
+
+    def acknowledge(self, ack: Ack, then: Callable[[], None]) -> None:
+        self._next.acks.append((ack, then))
+        self._wake.set()
+
+    async def flushed(self) -> None:
+        """Wait until everything put so far is committed."""
+        await self._latest.committed.wait()
+
+    def finish(self) -> None:
+        """Have `run` return once everything so far is committed."""
+        self._finishing = True
+        self._wake.set()
+
+    async def run(self) -> None:
+        """Raises `StopRun` if the disk fails. Nothing of the failed batch is then announced or sent."""
+        while self._next.records or self._next.acks or not self._finishing:
+            if not (self._next.records or self._next.acks):
+                self._wake.clear()
+                await self._wake.wait()
+                continue
+            batch, self._next = self._next, Batch()
+            accepted = await self._commit(batch)
+            self._on_commit(accepted)
+            for _, then in batch.acks:
+                then()
+            batch.committed.set()
+            self._room.release(sum(map(self._weight, batch.records)))
+
+    async def _commit(self, batch: Batch) -> Sequence[Record]:
+        stage, began = self._stage, time.monotonic()
+        stage.queued -= len(batch.records)
+        stage.in_flight = len(batch.records)
+        try:
+            acks = [ack for ack, _ in batch.acks]
+            accepted = await self._ledger.call(store.commit, self._ledger.db, batch.records, acks)
+        except StopRun as fault:
+            stage.error(fault)
+            raise
+        finally:
+            stage.in_flight = 0
+        stage.done(time.monotonic() - began)
+        return accepted
+
+    def _weight(self, record: Record) -> int:
+        """A large row takes the room of several."""
+        return 1 + len(record.body or b"") // self._bytes_per_row

@@ -1,0 +1,40 @@
+"""What the episode loop asks of a policy."""
+
+from typing import Any, Protocol
+
+from orchestrator.config.base import Positive
+from orchestrator.scheduling.guard import CallLimits
+from orchestrator.secrets import Secrets
+from orchestrator.types import Message, Reply
+
+
+class Policy(Protocol):
+    """Makes one try. Deadlines, limits and retries are the caller's."""
+
+    async def generate(self, messages: list[Message]) -> Reply: ...
+
+    async def aclose(self) -> None: ...
+
+
+class RemotePolicy(Policy, Protocol):
+    async def probe(self, *, brief: bool = True) -> Reply:
+        """Send a harmless prompt with the job's settings; if `brief`, with a low token limit."""
+
+
+class PolicySection(CallLimits):
+    type: Any
+    tokens_per_minute: Positive | None = None
+
+    operational = CallLimits.operational | {"tokens_per_minute"}
+
+    @property
+    def simulated(self) -> bool:
+        return False
+
+    @property
+    def max_tokens(self) -> int | None:
+        return None
+
+    def build(self, secrets: Secrets) -> Policy:
+        """Called on the event loop."""
+        raise NotImplementedError

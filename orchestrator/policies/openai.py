@@ -1,0 +1,97 @@
+"""OpenAI-compatible chat completions. A reply that is broken or cut off in transit is never a reply."""
+
+from typing import Any
+
+from yarl import URL
+
+from orchestrator import codec, net
+from orchestrator.errors import Refused, RetryLater
+from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, TOKEN_LIMIT_KEYS, OpenAIConfig
+from orchestrator.policies.openai_errors import classify
+from orchestrator.policies.openai_stream import read_stream
+from orchestrator.secrets import Secrets
+from orchestrator.types import Message, Reply, StopReason, text_of
+
+_PROBE = [{"role": "user", "content": "Say OK."}]
+_PROBE_TOKENS = 16
+_INTERRUPTED = ("abort", "error", "insufficient_system_resource")
+_CUT_OFF = ("length", "model_length", "max_tokens")
+
+
+class OpenAIPolicy:
+    def __init__(self, config: OpenAIConfig, secrets: Secrets) -> None:
+        self._config = config
+        variable = config.api_key_env
+        needed_by = None if variable == DEFAULT_KEY_VARIABLE else "api_key_env"  # local servers need no key
+        key = secrets.read(variable, needed_by=needed_by) if variable else None
+        self._has_key = key is not None
+        base = URL(config.base_url)
+        path = base.path.rstrip("/").removesuffix("/chat/completions")
+        self._url = base.with_path(f"{path}/chat/completions").with_query(base.query)
+        self._body: dict[str, Any] = {"model": config.model}
+        if config.stream:
+            self._body |= {"stream": True, "stream_options": {"include_usage": True}}
+        self._body |= config.sampling | config.extra_body
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._http = net.client(config.base_url, headers)
+
+    async def generate(self, messages: list[Message]) -> Reply:
+        return await self._post({**self._body, "messages": messages})
+
+    async def probe(self, *, brief: bool = True) -> Reply:
+        body = {**self._body, "messages": _PROBE}
+        if brief:
+            body[next((key for key in TOKEN_LIMIT_KEYS if key in body), "max_tokens")] = _PROBE_TOKENS
+        return await self._post(body)
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def _post(self, body: dict[str, Any]) -> Reply:
+        try:
+            async with self._http.post(self._url, data=codec.dumps(body), allow_redirects=False) as response:
+                status, headers = response.status, response.headers
+                if status != 200:
+                    error = await net.read_body(response)
+                else:
+                    if headers.get("Content-Type", "").startswith("text/event-stream"):
+                        completion = await read_stream(response.content.iter_any())
+                    else:
+                        completion = codec.loads(await net.read_body(response))
+                    if not completion.get("error") and completion.get("object") != "error":
+                        return parse(completion)
+                    error = codec.dumps(completion)
+        except net.TRANSPORT_ERRORS as broken:
+            raise net.transport_fault(broken, self._url) from None
+        except (ValueError, LookupError, TypeError, AttributeError) as odd:
+            message = (
+                f"{net.origin(self._url)} did not answer with a chat completion ({type(odd).__name__}: {odd})"
+            )
+            raise RetryLater(message, kind="bad_reply") from None
+        if fault := classify(status, headers, error, self._config, has_key=self._has_key):
+            raise fault
+        return Reply(stop=StopReason.CONTEXT_OVERFLOW)
+
+
+def parse(completion: dict[str, Any]) -> Reply:
+    choice = completion["choices"][0]
+    message, finish = choice["message"], choice.get("finish_reason")
+    if finish in _INTERRUPTED:
+        raise RetryLater(f"the server interrupted its reply (finish_reason {finish})", kind="aborted")
+    if finish == "content_filter":
+        # What is left is the filter's work, and a reward for it would not be the policy's.
+        raise Refused("the server's content filter withheld the reply", kind="content_filter")
+    usage = completion.get("usage") or {}
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return Reply(
+        text=text_of(message) or str(message.get("refusal") or ""),
+        reasoning=reasoning if isinstance(reasoning, str) else None,
+        tool_calls=[dict(call) for call in message.get("tool_calls") or ()],
+        stop=StopReason.LENGTH if finish in _CUT_OFF else None,
+        prompt_tokens=_count(usage.get("prompt_tokens")),
+        completion_tokens=_count(usage.get("completion_tokens")),
+    )
+
+
+def _count(value: Any) -> int:
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else 0

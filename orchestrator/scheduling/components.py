@@ -1,0 +1,80 @@
+"""Builds the plug-ins of a job, and closes each one however the run ends."""
+
+import asyncio
+import contextlib
+import resource
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+
+from orchestrator.config.job import JobConfig
+from orchestrator.environments.pool import SessionPool
+from orchestrator.errors import ConfigError, as_fault
+from orchestrator.feedback.config import Sink, SinkSection
+from orchestrator.grading.stage import Grading
+from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.scheduling.episode import Player
+from orchestrator.telemetry.stats import Telemetry
+
+CLOSE_TIMEOUT_S = 20.0
+_SPARE_FILES = 128
+
+
+@dataclass
+class Components:
+    policy: GuardedPolicy
+    pool: SessionPool
+    player: Player
+    grading: Grading
+    sinks: list[tuple[SinkSection, Sink]]
+
+    def forget_faults(self) -> None:
+        """A new invocation tries again what stopped the last."""
+        self.policy.breaker.reset()
+        self.pool.reset()
+
+
+@contextlib.asynccontextmanager
+async def open_components(job: JobConfig, telemetry: Telemetry) -> AsyncIterator[Components]:
+    _allow_open_files(job)
+
+    async def close(name: str, aclose: Callable[[], Awaitable[None]]) -> None:
+        try:
+            async with asyncio.timeout(CLOSE_TIMEOUT_S):
+                await aclose()
+        except BaseException as error:
+            telemetry.log.warning("did not close cleanly", part=name, error=str(as_fault(error)))
+
+    async with contextlib.AsyncExitStack() as stack:
+        policy = GuardedPolicy(job.policy, telemetry, telemetry.stage("policy"), job.concurrency)
+        stack.push_async_callback(close, "policy", policy.aclose)
+        pool = SessionPool(
+            job.environment.build(telemetry.secrets), job.environment, telemetry, job.concurrency
+        )
+        stack.push_async_callback(close, "environment", pool.aclose)
+        player = Player(job, policy, pool, telemetry)
+        grading = Grading(job.all_graders, telemetry)
+        stack.push_async_callback(close, "graders", grading.aclose)
+        await grading.start()
+        sinks: list[tuple[SinkSection, Sink]] = []
+        for config in job.feedback:
+            sinks.append((config, sink := config.build(telemetry.secrets)))
+            stack.push_async_callback(close, config.label, sink.aclose)
+        yield Components(policy, pool, player, grading, sinks)
+
+
+def _allow_open_files(job: JobConfig) -> None:
+    """Shells often allow 1,024 open files, and every call in flight needs one."""
+    remote = (job.policy.type == "openai") + (job.environment.type not in ("chat", "python"))
+    needed = remote * job.concurrency + sum(sink.concurrency for sink in job.feedback) + _SPARE_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = 2**31 if hard == resource.RLIM_INFINITY else hard
+    for wanted in (min(most, 2 * needed), needed):  # plug-ins open files too
+        if soft == resource.RLIM_INFINITY or soft >= wanted >= needed:
+            return
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, needed), hard))
+            return
+    raise ConfigError(
+        f"concurrency {job.concurrency:,} needs about {needed:,} open files; this system allows {soft:,}. "
+        f"Raise the hard limit (ulimit -Hn {needed}) or lower concurrency."
+    )

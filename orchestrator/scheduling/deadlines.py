@@ -1,0 +1,50 @@
+"""Deadlines that start at dispatch: time spent waiting for a limit or a session is not counted."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from orchestrator.errors import Refused, RetryLater, as_fault
+from orchestrator.telemetry.stats import Stage
+
+T = TypeVar("T")
+
+
+class Allowance:
+    """The working time that one episode has left."""
+
+    __slots__ = ("left", "total")
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self.left = self.total = seconds
+
+
+async def timed(call: Awaitable[T], stage: Stage, timeout_s: float, allowance: Allowance | None = None) -> T:
+    """Await one call under its own deadline and the episode's, count it, and raise only `Fault`."""
+    seconds = timeout_s if allowance is None else min(timeout_s, allowance.left)
+    began = time.monotonic()
+    stage.in_flight += 1
+    deadline = asyncio.timeout(seconds)
+    try:
+        async with deadline:
+            result = await call
+    except BaseException as error:
+        fault = as_fault(error)
+        if deadline.expired() and allowance is not None and seconds < timeout_s:
+            message = (
+                f"the rollout used up its {allowance.total:g} s. Raise rollout_timeout_s if it needs more."
+            )
+            fault = Refused(message, kind="rollout_timeout")
+        elif deadline.expired():
+            fault = RetryLater(f"no answer within timeout_s ({timeout_s:g} s)", kind="timeout")
+        stage.error(fault)
+        raise fault from fault.__cause__
+    finally:
+        stage.in_flight -= 1
+        elapsed = time.monotonic() - began
+        if allowance is not None:
+            allowance.left -= elapsed
+    stage.done(elapsed)
+    return result

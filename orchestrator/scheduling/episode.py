@@ -1,0 +1,152 @@
+"""Plays one task: the policy and a session in turn, until the episode ends.
+
+A step is never repeated on a session. After an environment's fault the session is discarded and the
+whole episode is played again.
+"""
+
+import asyncio
+import random
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from orchestrator.config.job import JobConfig
+from orchestrator.environments.base import Session
+from orchestrator.environments.pool import SessionPool
+from orchestrator.errors import Fault, Refused, StopRun
+from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.scheduling.deadlines import Allowance, timed
+from orchestrator.scheduling.limits import backoff
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.types import Failure, Message, Reply, Step, StopReason, Task, Trajectory, Turn
+
+T = TypeVar("T")
+
+# A server that restarts leaves every warm session dead. Finding that out at reset has cost no model
+# call and says nothing about the task, so it is not an attempt, up to this many times.
+FREE_RESETS = 5
+
+
+class _PolicyFault(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Player:
+    """The local executor."""
+
+    def __init__(
+        self, job: JobConfig, policy: GuardedPolicy, pool: SessionPool, telemetry: Telemetry
+    ) -> None:
+        self._job = job
+        self._policy = policy
+        self._pool = pool
+        self._telemetry = telemetry
+        self._stage = telemetry.stage("environment")
+        self._instant = job.environment.type == "chat"
+
+    async def play(self, task: Task) -> tuple[Trajectory, Failure | None]:
+        """The trajectory; with a failure, as far as it got. Raises `StopRun` if the task is not to blame."""
+        failures = free_resets = 0
+        while True:
+            trajectory = Trajectory(task=task, messages=[dict(message) for message in task.messages])
+            session = await self._pool.acquire()
+            try:
+                await self._episode(session, trajectory)
+            except BaseException as error:
+                self._pool.discard(session)
+                trajectory.stop_reason = None
+                if isinstance(error, _PolicyFault):
+                    return trajectory, self._failure("policy", error.fault)
+                if isinstance(error, StopRun) or not isinstance(error, Fault):
+                    raise
+                fault = error
+            else:
+                self._pool.release(session)
+                return trajectory, None
+            if fault.kind == "connection" and not trajectory.turns and free_resets < FREE_RESETS:
+                free_resets += 1
+            else:
+                failures += 1
+            if isinstance(fault, Refused) or failures >= self._job.rollout_attempts:
+                return trajectory, self._failure("environment", fault)
+            await self._back_off(fault, failures)
+
+    async def _episode(self, session: Session, trajectory: Trajectory) -> None:
+        messages, turns = trajectory.messages, trajectory.turns
+        allowance = Allowance(self._job.rollout_timeout_s)
+        step = await self._ask(session.reset(trajectory.task), allowance)
+        _show_first(messages, step)
+        while not (step.done or step.truncated):
+            if len(turns) >= self._job.max_turns:
+                trajectory.stop_reason = StopReason.MAX_TURNS
+                break
+            if not messages:
+                raise Refused("the task has no prompt and the reset gave no observation", kind="no_prompt")
+            reply = await self._reply(messages, allowance)
+            if reply.stop is not StopReason.CONTEXT_OVERFLOW:
+                turns.append(_record(messages, reply))
+            if reply.stop is not None:
+                trajectory.stop_reason = reply.stop
+                break
+            step = await self._ask(session.step(reply), allowance)
+            turns[-1].reward, turns[-1].info = step.reward, step.info
+            _show(messages, step)
+        else:
+            trajectory.stop_reason = StopReason.DONE if step.done else StopReason.TRUNCATED
+        trajectory.state = await self._ask(session.state(), allowance)
+
+    def _ask(self, call: Awaitable[T], allowance: Allowance) -> Awaitable[T]:
+        # A deadline costs a timer, which would be most of the work of an environment that cannot wait.
+        return call if self._instant else timed(call, self._stage, self._job.environment.timeout_s, allowance)
+
+    async def _reply(self, messages: list[Message], allowance: Allowance) -> Reply:
+        try:
+            reply = await self._policy.generate(messages, allowance)
+        except StopRun:
+            raise
+        except Fault as fault:
+            raise _PolicyFault(fault) from None
+        self._telemetry.prompt_tokens += reply.prompt_tokens
+        self._telemetry.completion_tokens += reply.completion_tokens
+        return reply
+
+    async def _back_off(self, fault: Fault, failures: int) -> None:
+        self._stage.retry(fault)
+        self._stage.retrying += 1
+        try:
+            await asyncio.sleep(max(backoff(failures, random.random), getattr(fault, "after_s", None) or 0))
+        finally:
+            self._stage.retrying -= 1
+
+    def _failure(self, stage: str, fault: Fault) -> Failure:
+        self._telemetry.stage(stage).note("rollout failed", fault)
+        return Failure(stage, fault.kind, self._telemetry.message(fault))
+
+
+def _record(messages: list[Message], reply: Reply) -> Turn:
+    message: Message = {"role": "assistant", "content": reply.text}
+    if reply.tool_calls:
+        message["tool_calls"] = reply.tool_calls
+    messages.append(message)
+    return Turn(
+        message=len(messages) - 1,
+        reasoning=reply.reasoning,
+        prompt_tokens=reply.prompt_tokens,
+        completion_tokens=reply.completion_tokens,
+    )
+
+
+def _show(messages: list[Message], step: Step) -> None:
+    if isinstance(step.observation, str):
+        messages.append({"role": "user", "content": step.observation})
+    elif step.observation:
+        messages.extend(step.observation)
+
+
+def _show_first(messages: list[Message], step: Step) -> None:
+    # Many chat templates refuse two user messages in a row.
+    last = messages[-1] if messages else {}
+    if isinstance(step.observation, str) and last.get("role") == "user" and isinstance(last["content"], str):
+        last["content"] = "\n\n".join(filter(None, (last["content"], step.observation)))
+    else:
+        _show(messages, step)

@@ -1,0 +1,165 @@
+"""The engine's counters as Prometheus metrics, and the `/metrics` server. No label holds an id."""
+
+import contextlib
+import hmac
+import itertools
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from orchestrator.errors import ConfigError
+from orchestrator.telemetry.config import MetricsConfig
+from orchestrator.telemetry.stats import Histogram, Telemetry
+from orchestrator.types import Outcome, StopReason
+
+Samples = Iterable[tuple[Sequence[str], float]]
+_STAGE = ("stage", "name")
+
+
+class EngineCollector(Collector):
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._run()
+        yield from self._stages()
+        yield from self._feedback()
+
+    def _run(self) -> Iterator[Metric]:
+        t = self._telemetry
+        yield _gauge("planned", "Rollouts that the run plans.", (), [((), t.planned)])
+        outcomes = [([status], t.outcomes[status]) for status in Outcome]
+        yield _gauge("finished", "Rollouts of the run that have an outcome.", ["status"], outcomes)
+        reasons = [([reason], t.stop_reasons[reason]) for reason in StopReason]
+        yield _counter("stop_reasons", "Scored rollouts, by why their episode ended.", ["reason"], reasons)
+        tokens = [(["prompt"], t.prompt_tokens), (["completion"], t.completion_tokens)]
+        yield _counter("tokens", "Tokens that the policy reported.", ["kind"], tokens)
+        yield _histogram("reward", "Rewards of scored rollouts.", (), [((), t.rewards)])
+        sessions = [(["busy"], t.sessions_open - t.sessions_idle), (["idle"], t.sessions_idle)]
+        yield _gauge("sessions", "Open environment sessions.", ["state"], sessions)
+        yield _histogram("event_loop_lag_seconds", "How late timers fire.", (), [((), t.loop_lag)])
+
+    def _stages(self) -> Iterator[Metric]:
+        stages = list(self._telemetry.stages.items())
+        yield _counter(
+            "stage_completed", "Calls that succeeded.", _STAGE, [(key, s.completed) for key, s in stages]
+        )
+        yield _counter(
+            "stage_errors",
+            "Calls that went wrong, retried or not.",
+            (*_STAGE, "kind"),
+            [((*key, kind), n) for key, s in stages for kind, n in s.errors.items()],
+        )
+        yield _counter(
+            "stage_retries",
+            "Calls that were tried again.",
+            (*_STAGE, "kind"),
+            [((*key, kind), n) for key, s in stages for kind, n in s.retries.items()],
+        )
+        yield _counter(
+            "stage_throttled_seconds",
+            "Time during which a limit held up at least one call.",
+            (*_STAGE, "limit"),
+            [((*key, limit), n) for key, s in stages for limit, n in s.throttled().items()],
+        )
+        yield _histogram(
+            "stage_duration_seconds",
+            "Time from dispatch to success.",
+            _STAGE,
+            [(key, s.latency) for key, s in stages],
+        )
+        yield _gauge("stage_queued", "Calls that wait.", _STAGE, [(key, s.queued) for key, s in stages])
+        yield _gauge("stage_in_flight", "Calls under way.", _STAGE, [(key, s.in_flight) for key, s in stages])
+        yield _gauge(
+            "stage_capacity",
+            "Calls that may be under way at once.",
+            _STAGE,
+            [(key, s.capacity) for key, s in stages if s.capacity is not None],
+        )
+        yield _gauge(
+            "stage_breaker_open",
+            "1 while an outage pauses calls.",
+            _STAGE,
+            [(key, s.down) for key, s in stages],
+        )
+
+    def _feedback(self) -> Iterator[Metric]:
+        sinks = [([name], backlog) for name, backlog in self._telemetry.backlogs.items()]
+        yield _gauge(
+            "feedback_pending", "Calls not yet delivered.", ["name"], [(k, b.pending) for k, b in sinks]
+        )
+        yield _gauge(
+            "feedback_dead_letters", "Calls refused for good.", ["name"], [(k, b.dead) for k, b in sinks]
+        )
+        yield _gauge(
+            "feedback_oldest_age_seconds",
+            "Age of the oldest undelivered call.",
+            ["name"],
+            [(k, b.oldest_age) for k, b in sinks],
+        )
+
+
+def _gauge(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"rollout_{name}", text, labels=labels), samples)
+
+
+def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"rollout_{name}", text, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    for values, number in samples:
+        family.add_metric([str(value) for value in values], number)
+    return family
+
+
+def _histogram(
+    name: str, text: str, labels: Sequence[str], samples: Iterable[tuple[Sequence[str], Histogram]]
+) -> Metric:
+    family = HistogramMetricFamily(f"rollout_{name}", text, labels=labels)
+    for values, histogram in samples:
+        edges = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        buckets = list(zip(edges, itertools.accumulate(histogram.counts), strict=True))
+        # The client leaves out the sum and count where buckets are negative; dashboards need both.
+        family.add_metric(values, buckets, None)
+        named = dict(zip(labels, values, strict=True))
+        family.add_sample(f"{family.name}_count", named, buckets[-1][1])
+        family.add_sample(f"{family.name}_sum", named, histogram.total)
+    return family
+
+
+@contextlib.asynccontextmanager
+async def serve(config: MetricsConfig, telemetry: Telemetry) -> AsyncIterator[None]:
+    registry = CollectorRegistry()
+    registry.register(EngineCollector(telemetry))
+    ProcessCollector(registry=registry)
+    token = (
+        telemetry.secrets.read(config.token_env, needed_by="metrics.token_env") if config.token_env else None
+    )
+
+    async def metrics(request: web.Request) -> web.Response:
+        offered = request.headers.get("Authorization", "").encode(errors="replace")
+        if token and not hmac.compare_digest(offered, f"Bearer {token}".encode()):
+            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": kind})
+
+    app = web.Application()
+    app.router.add_get("/metrics", metrics)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, config.host, config.port).start()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot serve metrics on {config.host}:{config.port}: {error.strerror}. "
+                "Choose another metrics.port."
+            ) from None
+        telemetry.log.info("serving metrics", url=f"http://{config.host}:{runner.addresses[0][1]}/metrics")
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,102 @@
+"""A simulated model: a few rules behind an OpenAI-compatible endpoint. It is not a language model."""
+
+import asyncio
+import math
+import operator
+import random
+import re
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from orchestrator import codec
+from orchestrator.testing.faults import transient_fault
+from orchestrator.testing.server import LoopbackServer
+from orchestrator.types import Message, Reply, text_of
+
+_SUM = re.compile(r"(?<!\d)(\d{1,18}) ?([-+*]) ?(\d{1,18})")
+_HINT = re.compile(r"(?<!\d)(\d{1,3}) is too (low|high)")
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_MISTAKES = 0.2
+
+
+def _answer(messages: list[Message], rng: random.Random, mistakes: float) -> Reply:
+    """Does a sum, or plays the simulated environment's game by binary search."""
+    seen = "\n".join(text_of(message) for message in messages if message.get("role") != "assistant")
+    slips = rng.random() < mistakes
+    if "Guess my number" in seen:
+        hints = _HINT.findall(seen)
+        low = max([1, *(int(guess) + 1 for guess, hint in hints if hint == "low")])
+        high = min([100, *(int(guess) - 1 for guess, hint in hints if hint == "high")])
+        text = f'It is between {low} and {high}. {{"guess": {low if slips else (low + high) // 2}}}'
+    elif found := _SUM.search(seen):
+        result = _OPERATORS[found[2]](int(found[1]), int(found[3])) + slips
+        text = f"I worked out {found[0]}. The answer is {result}."
+    else:
+        text = "I am a simulated model, and only do sums and guess numbers."
+    return Reply(text, prompt_tokens=len(seen) // 4, completion_tokens=len(text) // 4)
+
+
+async def simulated_policy(messages: list[Message]) -> Reply:
+    """What `policy: {type: simulated}` runs."""
+    return _answer(messages, random.Random(), _MISTAKES)
+
+
+class SimulatedModel(LoopbackServer):
+    """Serves `/v1/chat/completions`; give `base_url` to the policy.
+
+    `reply` is a function from messages to text or a `Reply`, in place of the built-in rules, which get
+    `mistake_rate` of their replies wrong. `fault_rate` is the share of calls that get a 429, a 5xx or a
+    dropped connection. `latency_s` is the median delay.
+    """
+
+    def __init__(
+        self,
+        reply: Callable[[list[Message]], str | Reply] | None = None,
+        *,
+        mistake_rate: float = 0.0,
+        fault_rate: float = 0.0,
+        latency_s: float = 0.0,
+        seed: int = 0,
+        port: int = 0,
+    ) -> None:
+        super().__init__(port)
+        self._random = random.Random(seed)
+        self._reply = reply or (lambda messages: _answer(messages, self._random, mistake_rate))
+        self.fault_rate = fault_rate
+        self.latency_s = latency_s
+        self.calls = 0
+        self.answers = 0
+
+    @property
+    def base_url(self) -> str:
+        return f"{self.url}/v1"
+
+    def _routes(self) -> list[web.RouteDef]:
+        return [web.post("/v1/chat/completions", self._complete)]
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        self.calls += 1
+        body = codec.loads(await request.read())
+        if self._random.random() < self.fault_rate:
+            return transient_fault(request, self._random)
+        await asyncio.sleep(self.latency_s * math.exp(self._random.gauss(0, 0.5)))
+        reply = self._reply(body["messages"])
+        self.answers += 1
+        return _respond(Reply(reply) if isinstance(reply, str) else reply, stream=bool(body.get("stream")))
+
+
+def _respond(reply: Reply, *, stream: bool) -> web.Response:
+    calls = [{"index": index, **call} if stream else call for index, call in enumerate(reply.tool_calls)]
+    message = {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning, "tool_calls": calls}
+    finish = "length" if reply.stop else "tool_calls" if calls else "stop"
+    completion: dict[str, Any] = {
+        "model": "simulated",
+        "choices": [{"index": 0, "delta" if stream else "message": message, "finish_reason": finish}],
+        "usage": {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens},
+    }
+    if stream:
+        events = b"data: %b\n\ndata: [DONE]\n\n" % codec.dumps(completion)
+        return web.Response(body=events, content_type="text/event-stream")
+    return web.Response(body=codec.dumps(completion), content_type="application/json")
