@@ -11,6 +11,9 @@ from orchestrator.environments.openenv.session import OpenEnvSession, Rules, pla
 from orchestrator.errors import RetryLater, StopRun
 from orchestrator.secrets import Secrets
 
+# The wait for a silent server when another could serve instead. A healthy one needs a few round trips.
+_BRIEF_REACH_S = 3.0
+
 
 class OpenEnv:
     def __init__(self, config: OpenEnvConfig, secrets: Secrets) -> None:
@@ -21,10 +24,8 @@ class OpenEnv:
         self._to_text = self._load(config.observation, "observation") or plain_text
         self._rules: Rules | None = None
         self._first: Server | None = None
-        # Half the caller's deadline at most, so that time is left for the next server.
-        reach_s = min(net.CONNECT_TIMEOUT_S, config.timeout_s / 2)
         self._servers = [
-            Server(url, token=token, reach_s=reach_s, needs_schema=self._to_action is None)
+            Server(url, token=token, needs_schema=self._to_action is None)
             for url in dict.fromkeys(config.url)
         ]
 
@@ -33,12 +34,15 @@ class OpenEnv:
         faults: list[RetryLater] = []
         while untried:
             awake = [server for server in untried if not server.resting]
-            if not awake and any(isinstance(fault, Full) for fault in faults):
+            some_full = any(isinstance(fault, Full) for fault in faults)
+            if some_full and not awake:
                 break  # waiting for a slot on a live server beats waiting for a dead one
             server = min(awake or untried, key=lambda server: server.rank)
             untried.remove(server)
+            reach_s = _BRIEF_REACH_S if untried or some_full else net.CONNECT_TIMEOUT_S
             try:
-                connection = await server.connect()
+                # Half the caller's deadline at most, so that time is left for the next server.
+                connection = await server.connect(min(reach_s, self._config.timeout_s / 2))
             except RetryLater as fault:
                 faults.append(fault)
                 continue

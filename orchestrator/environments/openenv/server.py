@@ -16,17 +16,16 @@ from orchestrator.errors import Fault, RetryLater, StopRun
 
 # A server that failed rests for a multiple of the time it cost us: a refused connection is tried again
 # soon, one that timed out much later.
-_REST_FACTOR = 5
+_REST_FACTOR = 20
 _REST_S = (1.0, 60.0)
 
 
 class Server:
-    def __init__(self, url: str, *, token: str | None, reach_s: float, needs_schema: bool) -> None:
+    def __init__(self, url: str, *, token: str | None, needs_schema: bool) -> None:
         base = URL(url)
         self._base = base.with_scheme({"ws": "http", "wss": "https"}.get(base.scheme, base.scheme))
         self._client = net.client(url, {"Authorization": f"Bearer {token}"} if token else None)
         self._has_token = token is not None
-        self._reach_s = reach_s
         self._needs_schema = needs_schema
         self._connections: set[Connection] = set()
         self._connecting = 0
@@ -46,12 +45,12 @@ class Server:
         """Lowest first. A server that never answers has the least load, so load alone would favour it."""
         return self._connecting > 0 and not self._up, self._full, len(self._connections) + self._connecting
 
-    async def connect(self) -> Connection:
-        """Raises `Full`, `RetryLater` or `StopRun`."""
+    async def connect(self, reach_s: float) -> Connection:
+        """`reach_s` is the time allowed up to the handshake. Raises `Full`, `RetryLater` or `StopRun`."""
         started = time.monotonic()
         self._connecting += 1
         try:
-            connection = await self._claim(await self._reach())
+            connection = await self._claim(await self._reach(reach_s))
         except Full:
             self._answered(full=True)
             raise
@@ -89,9 +88,9 @@ class Server:
         prefix = self._base.raw_path.rstrip("/").removesuffix("/ws")
         return self._base.with_path(f"{prefix}/{name}", encoded=True).with_query(self._base.query)
 
-    async def _reach(self) -> Connection:
+    async def _reach(self, reach_s: float) -> Connection:
         try:
-            async with asyncio.timeout(self._reach_s):
+            async with asyncio.timeout(reach_s):
                 if self._needs_schema and self.schema is None:
                     self.schema = await self._fetch_schema()
                 socket = await self._client.ws_connect(self._route("ws"), max_msg_size=net.MAX_BODY_BYTES)

@@ -89,7 +89,7 @@ async def test_a_rested_server_gets_sessions_again(simulated, build, monkeypatch
 
 
 async def test_a_silent_server_does_not_starve_the_others(simulated, build, silent, monkeypatch):
-    monkeypatch.setattr("orchestrator.net.CONNECT_TIMEOUT_S", 3600)
+    monkeypatch.setattr("orchestrator.environments.openenv.environment._BRIEF_REACH_S", 3600)
     monkeypatch.setattr(server_module, "_REST_S", (3600, 3600))
     game = await simulated(slots=8)
     environment = build(silent, game, timeout_s=7200)
@@ -102,6 +102,13 @@ async def test_a_silent_server_does_not_starve_the_others(simulated, build, sile
     await asyncio.wait([stuck])
     with pytest.raises(Full):
         await environment.open()
+
+
+async def test_an_open_that_meets_a_silent_server_moves_on(simulated, build, silent, monkeypatch):
+    monkeypatch.setattr("orchestrator.environments.openenv.environment._BRIEF_REACH_S", 0.01)
+    game = await simulated()
+    await build(silent, game).open()
+    assert game.open_sessions == 1
 
 
 async def test_a_silent_server_times_out(build, silent):
