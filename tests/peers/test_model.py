@@ -1,0 +1,137 @@
+"""The `rollout` command against a real model: SmolLM2-135M-Instruct behind llama.cpp.
+
+So small a model is often wrong, so these tests check each reward against what it actually wrote.
+"""
+
+import json
+import re
+
+import pytest
+
+from orchestrator.testing import SimulatedReceiver
+
+pytestmark = pytest.mark.timeout(900)
+
+CONTEXT = 512
+EXAMPLES = ((5, 1), (4, 4))
+NUMERIC = [{"type": "numeric"}]
+MOVE = {
+    "type": "object",
+    "properties": {"direction": {"enum": ["left", "right"]}, "distance": {"enum": [1, 2, 3]}},
+    "required": ["direction", "distance"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def llama(serve):
+    def command(port, installed):
+        options = (
+            f"--host 127.0.0.1 --port {port} -c {2 * CONTEXT} -np 2 -t 1 --cache-ram 0 --offline --no-ui"
+        )
+        model = installed("model", "smol.gguf")
+        return [
+            installed("model", "llama/bin/llama-server"),
+            "-m",
+            model,
+            "--alias",
+            "smol",
+            *options.split(),
+        ]
+
+    return serve(command)
+
+
+@pytest.fixture
+def receiver():
+    with SimulatedReceiver() as receiver:
+        yield receiver
+
+
+def settings(llama, *, stream=False, **sampling):
+    policy = {"type": "openai", "base_url": f"{llama.url}/v1", "model": "smol", "stream": stream}
+    sampling = {"temperature": 0, "max_tokens": 32, **sampling}
+    return {"policy": policy | {"sampling": sampling}, "concurrency": 2, "max_failure_rate": 0}
+
+
+def addition(a, b):
+    """With worked examples, without which the model rambles."""
+    messages = [
+        message
+        for x, y in (*EXAMPLES, (a, b))
+        for message in (
+            {"role": "user", "content": f"What is {x} + {y}?"},
+            {"role": "assistant", "content": f"{x} + {y} = {x + y}"},
+        )
+    ]
+    return {"id": f"{a}+{b}", "messages": messages[:-1], "answer": a + b}
+
+
+def replies(row):
+    return [message["content"] for message in row["messages"] if message["role"] == "assistant"]
+
+
+def assert_feedback_matches(receiver, rows):
+    assert len(receiver.events) == 2 * len(rows)
+    for row in rows:
+        completed, reward = (event for event in receiver.events if event["rollout_id"] == row["rollout_id"])
+        assert (completed["event"], completed["status"]) == ("completed", "scored")
+        assert (reward["event"], reward["reward"]) == ("reward", row["reward"])
+        assert reward["task_id"] == row["task_id"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_maths_job_is_graded_and_its_feedback_delivered(llama, receiver, job, stream):
+    tasks = [addition(2, 2), addition(3, 4), addition(47, 38), addition(7919, 6857)]
+    feedback = [{"type": "webhook", "url": receiver.url}]
+    rows = job.run(tasks, **settings(llama, stream=stream), graders=NUMERIC, feedback=feedback)
+
+    answers = {task["id"]: str(task["answer"]) for task in tasks}
+    assert sorted(row["task_id"] for row in rows) == sorted(answers)
+    for row in rows:
+        (reply,) = replies(row)[len(EXAMPLES) :]
+        assert row["reward"] == (re.findall(r"\d+", reply)[-1:] == [answers[row["task_id"]]]), reply
+    assert {row["reward"] for row in rows} == {0, 1}
+    assert "done" in {row["stop_reason"] for row in rows}
+    assert_feedback_matches(receiver, rows)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_cut_off_by_its_token_limit_is_graded(llama, job, stream):
+    task = {"id": "story", "prompt": "Tell me a long story about a lighthouse.", "answer": 987}
+    (row,) = job.run([task], **settings(llama, stream=stream, max_tokens=4), graders=NUMERIC)
+
+    assert (row["status"], row["stop_reason"], row["reward"]) == ("scored", "length", 0)
+    assert replies(row)[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_outgrowing_the_context_is_a_stop_reason(llama, job, stream):
+    task = addition(2, 2) | {"follow_ups": ["Again. " * CONTEXT]}
+    (row,) = job.run([task], **settings(llama, stream=stream), graders=NUMERIC)
+
+    assert (row["status"], row["stop_reason"], row["reward"]) == ("scored", "context_overflow", 1)
+    assert len(replies(row)) == len(EXAMPLES) + 1
+
+
+def test_the_model_plays_openenv_episodes(llama, walk, receiver, job):
+    goals = {"near": 4, "behind": -5}
+    shape = {"type": "json_schema", "json_schema": {"name": "move", "schema": MOVE}}
+    rows = job.run(
+        [{"id": name, "reset": {"goal": goal}} for name, goal in goals.items()],
+        **settings(llama, response_format=shape, max_tokens=64),
+        environment={"type": "openenv", "url": walk.url, "reset": {"moves": 3}},
+        feedback=[{"type": "webhook", "url": receiver.url}],
+    )
+
+    assert sorted(row["task_id"] for row in rows) == sorted(goals)
+    for row in rows:
+        left, earned = goals[row["task_id"]], 0
+        for move in map(json.loads, replies(row)):
+            before, left = left, left - move["distance"] * {"left": -1, "right": 1}[move["direction"]]
+            closer = abs(before) - abs(left)
+            earned += 1 if left == 0 else 0.25 if closer > 0 else -1 if closer < 0 else 0
+        assert (row["stop_reason"], row["reward"]) == ("done", earned)
+        assert len(replies(row)) in (2, 3)
+        assert "hidden" not in json.dumps(row["messages"])
+    assert_feedback_matches(receiver, rows)
