@@ -131,7 +131,7 @@ class Orchestrator:
             stack.push_async_callback(ledger.aclose)
             components = await stack.enter_async_context(open_components(self._job, self._telemetry))
             await ledger.open()
-            await ledger.plan(self._job, self._telemetry.secrets, self._config_path)
+            await ledger.plan(components.job, self._telemetry.secrets, self._config_path)
             if self._job.metrics is not None:
                 from orchestrator.telemetry.metrics import serve
 

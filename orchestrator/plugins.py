@@ -111,6 +111,14 @@ def check_signature(function: Callable[..., Any], name: str, *parameters: str) -
         raise ConfigError(f"{name} must be callable as {name}({', '.join(parameters)}): {error}") from None
 
 
+def accepts(function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def is_async(function: Any) -> bool:
     while isinstance(function, functools.partial):
         function = function.func

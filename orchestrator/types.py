@@ -7,7 +7,11 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 Message: TypeAlias = dict[str, Any]
-"""One chat message in the OpenAI format: `role`, `content`, and for tools `tool_calls` or `tool_call_id`."""
+"""One chat message in the OpenAI format: `role`, `content`, and for tools `tool_calls` or `tool_call_id`.
+
+An observation that is not text also has `data`, the object itself. Only a Python policy sees it, and it is
+not stored: `content` holds its exact encoding.
+"""
 
 
 class Task(Struct, kw_only=True, omit_defaults=True):
@@ -57,6 +61,8 @@ class Reply(Struct, omit_defaults=True):
     """Set when the reply was cut off, which ends the episode."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    action: Any = None
+    """From a Python policy: an action that is not text, such as an array."""
 
 
 class Step(Struct, omit_defaults=True):
@@ -69,6 +75,8 @@ class Step(Struct, omit_defaults=True):
     truncated: bool = False
     info: dict[str, Any] = {}
     """Stored for graders and never shown to the policy."""
+    tools: list[dict[str, Any]] = []
+    """From a reset: the tools that the policy may call in this episode, in the OpenAI format."""
 
 
 class Turn(Struct, kw_only=True, omit_defaults=True):
@@ -93,6 +101,7 @@ class Trajectory(Struct, kw_only=True):
     """None if a failure broke the episode off. Graders never see such a trajectory."""
     state: Any = None
     """The environment's final state. The policy never saw it."""
+    tools: list[dict[str, Any]] = []
 
     @property
     def completion(self) -> str:
@@ -108,6 +117,8 @@ class Score(Struct, omit_defaults=True):
     metrics: dict[str, float] = {}
     """Named sub-scores."""
     note: str | None = None
+    turns: list[float] = []
+    """How `value` was earned: one reward for each turn."""
 
 
 class Failure(Struct, frozen=True):
@@ -137,6 +148,7 @@ class Event(Struct, kw_only=True):
     task_id: str
     status: Outcome
     reward: float | None = None
+    turn_rewards: list[float] | None = None
 
 
 class Rollout(Struct, kw_only=True):
@@ -149,6 +161,8 @@ class Rollout(Struct, kw_only=True):
     status: Outcome
     reward: float | None = None
     """None unless the rollout was scored."""
+    turn_rewards: list[float] | None = None
+    """The reward, split over the turns. None unless a grader gave rewards by turn."""
     scores: dict[str, Score] = {}
     error: Failure | None = None
     trajectory: Trajectory | None = None

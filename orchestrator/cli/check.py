@@ -53,7 +53,7 @@ class _Check:
 
     async def run(self) -> int:
         async with open_components(self._job, self.telemetry) as parts:
-            task = await self._read_tasks()
+            task = await self._read_tasks(parts.job)
             ready = [
                 await self._probe("environment", self._open_session(parts), self._job.environment.timeout_s)
             ]
@@ -65,11 +65,11 @@ class _Check:
             passed = all(ready) and await self._trial(parts, task)
         return int(not (passed and all(sinks)))
 
-    async def _read_tasks(self) -> Task:
+    async def _read_tasks(self, job: JobConfig) -> Task:
         with tempfile.TemporaryDirectory(prefix="rollout-check-") as folder:
             async with contextlib.aclosing(Ledger(Path(folder))) as ledger:
                 await ledger.open()
-                await ledger.plan(self._job, self.telemetry.secrets)
+                await ledger.plan(job, self.telemetry.secrets)
                 query = "SELECT (SELECT max(no) FROM tasks), body FROM tasks WHERE no = 1"
                 count, first = await ledger.call(lambda: ledger.db.execute(query).fetchone())
         self.say("ok", "tasks", f"{count:,} tasks, {count * self._job.rollouts_per_task:,} rollouts")

@@ -1,6 +1,6 @@
 """What the session pool and the episode loop ask of an environment."""
 
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from orchestrator.config.base import Count, Positive, Section
 from orchestrator.errors import RetryLater
@@ -42,6 +42,14 @@ class Environment(Protocol):
         """Raises `Full`, `RetryLater` while the environment is down, or `StopRun` if it can never work."""
 
     async def aclose(self) -> None: ...
+
+
+@runtime_checkable
+class TaskSource(Protocol):
+    """An environment that can serve `tasks.from_environment`."""
+
+    async def tasks(self) -> list[dict[str, Any]]:
+        """Rows, as a task file would hold them."""
 
 
 class EnvironmentSection(Section):

@@ -108,7 +108,8 @@ class PythonSession:
         if not isinstance(step.info, Mapping):
             raise self._bad(method, "gave an `info` that is not a dict")
         info = self._snapshot(step.info, method) if step.info else {}
-        return Step(observation, reward, bool(step.done), bool(step.truncated), info)
+        tools = self._snapshot(step.tools, method) if step.tools else []
+        return Step(observation, reward, bool(step.done), bool(step.truncated), info, tools)
 
     def _snapshot(self, value: Any, method: str) -> Any:
         # The instance goes on to other episodes, and must not change what this one recorded.

@@ -14,15 +14,14 @@ from orchestrator.grading.answers.config import (
     NumericConfig,
     RegexConfig,
 )
-from orchestrator.grading.base import GraderSection, InlineGrader, StagedGrader
+from orchestrator.grading.base import GraderSection, InlineGrader, Resources, StagedGrader
 from orchestrator.grading.environment import EnvironmentReward
-from orchestrator.secrets import Secrets
 
 
 class EnvironmentRewardConfig(GraderSection):
     type: Literal["environment"]
 
-    def build(self, secrets: Secrets) -> InlineGrader:
+    def build(self, resources: Resources) -> InlineGrader:
         return EnvironmentReward()
 
 
@@ -47,7 +46,7 @@ class PythonGraderConfig(GraderSection):
     def label(self) -> str:
         return self.name or plugins.name_of(self.target)
 
-    def build(self, secrets: Secrets) -> StagedGrader:
+    def build(self, resources: Resources) -> StagedGrader:
         from orchestrator.grading.python import build_python_grader
 
         return build_python_grader(self)

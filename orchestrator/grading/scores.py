@@ -12,6 +12,8 @@ MAX_NOTE_CHARS = 20_000
 
 def as_score(result: Any) -> Score:
     if not isinstance(result, Score):
+        if isinstance(result, Mapping):
+            raise Refused("the grader returned a dict; return Score(value, metrics)", kind="bad_score")
         return Score(finite(result, "the grader's result"))
     if not isinstance(result.metrics, Mapping):
         raise Refused("Score.metrics must map names to numbers", kind="bad_score")
@@ -19,6 +21,7 @@ def as_score(result: Any) -> Score:
         finite(result.value, "the score"),
         {str(name): finite(value, f"the metric {name!r}") for name, value in result.metrics.items()},
         None if result.note is None else str(result.note)[:MAX_NOTE_CHARS],
+        [finite(value, "a turn's reward") for value in result.turns],
     )
 
 

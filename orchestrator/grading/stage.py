@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.errors import Fault, RetryLater, StopRun, as_fault
-from orchestrator.grading.base import GraderSection, InlineGrader, StagedGrader
+from orchestrator.grading.base import GraderSection, InlineGrader, Resources, StagedGrader
 from orchestrator.scheduling.limits import backoff
-from orchestrator.telemetry.stats import Stage, Telemetry
+from orchestrator.telemetry.stats import Stage
 from orchestrator.types import Failure, Outcome, Rollout, Score, Trajectory
 
 ATTEMPTS = 4
@@ -40,16 +40,17 @@ class _Entry(NamedTuple):
 
 
 class Grading:
-    def __init__(self, configs: Sequence[GraderSection], telemetry: Telemetry) -> None:
+    def __init__(self, configs: Sequence[GraderSection], resources: Resources) -> None:
         self._configs = configs
-        self._telemetry = telemetry
+        self._resources = resources
+        self._telemetry = resources.telemetry
         self._entries: list[_Entry] = []
         self.staged = False
         """Whether a trajectory must be stored before `grade` sees it."""
 
     async def start(self) -> None:
         for config in self._configs:
-            grader = config.build(self._telemetry.secrets)
+            grader = config.build(self._resources)
             inline = isinstance(grader, InlineGrader)
             stage = self._telemetry.stage("grading", config.label)
             self._entries.append(_Entry(config.label, config.weight, grader, inline, stage))

@@ -140,7 +140,8 @@ def revive(db: sqlite3.Connection) -> int:
 
 def counts(db: sqlite3.Connection) -> dict[str, SinkCounts]:
     rows = db.execute(
-        """SELECT name, delivered + total(sent), total((calls - sent) * (1 - dead)), total((calls - sent) * dead)
+        """SELECT name, delivered + total(sent),
+                  total((calls - sent) * (1 - dead)), total((calls - sent) * dead)
            FROM sinks LEFT JOIN outbox ON sink = name GROUP BY name"""
     )
     return {name: SinkCounts(*map(int, numbers)) for name, *numbers in rows}

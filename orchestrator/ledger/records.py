@@ -76,6 +76,7 @@ class _Body(msgspec.Struct, omit_defaults=True):
     turns: list[Turn]
     stop_reason: StopReason | None
     state: Any = None
+    tools: list[dict[str, Any]] = []
 
 
 decode_task = msgspec.json.Decoder(Task).decode
@@ -84,7 +85,9 @@ _decode_body = msgspec.json.Decoder(_Body).decode
 
 
 def encode_trajectory(trajectory: Trajectory, secrets: Secrets) -> bytes:
-    body = _Body(trajectory.messages, trajectory.turns, trajectory.stop_reason, trajectory.state)
+    body = _Body(
+        trajectory.messages, trajectory.turns, trajectory.stop_reason, trajectory.state, trajectory.tools
+    )
     return secrets.mask_json(codec.dumps(body))
 
 

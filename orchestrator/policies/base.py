@@ -1,5 +1,6 @@
 """What the episode loop asks of a policy."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from orchestrator.config.base import Positive
@@ -7,11 +8,13 @@ from orchestrator.scheduling.guard import CallLimits
 from orchestrator.secrets import Secrets
 from orchestrator.types import Message, Reply
 
+Tools = Sequence[dict[str, Any]]
+
 
 class Policy(Protocol):
     """Makes one try. Deadlines, limits and retries are the caller's."""
 
-    async def generate(self, messages: list[Message]) -> Reply: ...
+    async def generate(self, messages: list[Message], tools: Tools) -> Reply: ...
 
     async def aclose(self) -> None: ...
 

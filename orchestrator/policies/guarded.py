@@ -4,7 +4,7 @@ import asyncio
 import typing
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.policies.base import PolicySection, RemotePolicy
+from orchestrator.policies.base import PolicySection, RemotePolicy, Tools
 from orchestrator.scheduling.deadlines import Allowance
 from orchestrator.scheduling.guard import Guard
 from orchestrator.telemetry.stats import Stage, Telemetry
@@ -26,12 +26,16 @@ class GuardedPolicy:
         self._replies = 0
         self._settings_check = asyncio.Lock()
 
-    async def generate(self, messages: list[Message], allowance: Allowance | None = None) -> Reply:
+    async def generate(
+        self, messages: list[Message], tools: Tools = (), allowance: Allowance | None = None
+    ) -> Reply:
         estimate = 0.0
         if self._config.tokens_per_minute:
             estimate = sum(len(text_of(m)) for m in messages) / _CHARS_PER_TOKEN + self._reply_tokens
         try:
-            reply = await self._guard.call(lambda: self._policy.generate(messages), allowance, estimate)
+            reply = await self._guard.call(
+                lambda: self._policy.generate(messages, tools), allowance, estimate
+            )
         except Refused as fault:
             if fault.kind == "bad_request":
                 await self._check_settings()

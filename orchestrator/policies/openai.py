@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import msgspec
 from yarl import URL
 
 from orchestrator import codec, net
 from orchestrator.errors import Refused, RetryLater
+from orchestrator.policies.base import Tools
 from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, TOKEN_LIMIT_KEYS, OpenAIConfig
 from orchestrator.policies.openai_errors import classify
 from orchestrator.policies.openai_stream import read_stream
@@ -35,11 +37,17 @@ class OpenAIPolicy:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._http = net.client(config.base_url, headers)
 
-    async def generate(self, messages: list[Message]) -> Reply:
-        return await self._post({**self._body, "messages": messages})
+    async def generate(self, messages: list[Message], tools: Tools) -> Reply:
+        body = {**self._body, "messages": [m if len(m) == 2 else _for_the_wire(m) for m in messages]}
+        if tools:
+            body["tools"] = tools
+        return await self._post(body)
 
     async def probe(self, *, brief: bool = True) -> Reply:
         body = {**self._body, "messages": _PROBE}
+        for key in ("tool_choice", "parallel_tool_calls"):  # servers refuse these without tools
+            if "tools" not in body:
+                body.pop(key, None)
         if brief:
             body[next((key for key in TOKEN_LIMIT_KEYS if key in body), "max_tokens")] = _PROBE_TOKENS
         return await self._post(body)
@@ -71,6 +79,23 @@ class OpenAIPolicy:
         if fault := classify(status, headers, error, self._config, has_key=self._has_key):
             raise fault
         return Reply(stop=StopReason.CONTEXT_OVERFLOW)
+
+
+def _for_the_wire(message: Message) -> Message:
+    sent = {key: value for key, value in message.items() if key != "data"}
+    if sent.get("tool_calls"):
+        sent["tool_calls"] = [_with_valid_arguments(call) for call in sent["tool_calls"]]
+    return sent
+
+
+def _with_valid_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Servers refuse a history whose arguments are not a JSON object. The trajectory keeps the raw text."""
+    function = call.get("function") or {}
+    try:
+        valid = isinstance(msgspec.json.decode(function.get("arguments") or ""), dict)
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
+        valid = False
+    return call if valid else {**call, "function": {**function, "arguments": "{}"}}
 
 
 def parse(completion: dict[str, Any]) -> Reply:

@@ -7,6 +7,7 @@ import msgspec
 
 from orchestrator import plugins
 from orchestrator.errors import Refused
+from orchestrator.policies.base import Tools
 from orchestrator.types import Message, Reply
 
 
@@ -15,12 +16,14 @@ class PythonPolicy:
         function = plugins.load_callable(target, args)
         self._name = plugins.name_of(target)
         plugins.check_signature(function, self._name, "messages")
+        self._takes_tools = plugins.accepts(function, "messages", tools=())
         self._threads = plugins.Threads()
         self._call = self._threads.wrap(function)
 
-    async def generate(self, messages: list[Message]) -> Reply:
+    async def generate(self, messages: list[Message], tools: Tools) -> Reply:
         # Copies, so that a policy which edits its prompt does not rewrite the trajectory.
-        reply = await self._call([dict(message) for message in messages])
+        prompt = [dict(message) for message in messages]
+        reply = await (self._call(prompt, tools=tools) if tools and self._takes_tools else self._call(prompt))
         if isinstance(reply, str):
             return Reply(reply)
         if not isinstance(reply, Reply):

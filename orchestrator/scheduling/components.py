@@ -7,11 +7,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from orchestrator.config.job import JobConfig
+from orchestrator.environments.base import Environment, TaskSource
 from orchestrator.environments.pool import SessionPool
-from orchestrator.errors import ConfigError, as_fault
+from orchestrator.errors import ConfigError, Fault, as_fault
 from orchestrator.feedback.config import Sink, SinkSection
+from orchestrator.grading.base import Resources
 from orchestrator.grading.stage import Grading
 from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.scheduling.breaker import Breaker
+from orchestrator.scheduling.deadlines import timed
 from orchestrator.scheduling.episode import Player
 from orchestrator.telemetry.stats import Telemetry
 
@@ -26,10 +30,14 @@ class Components:
     player: Player
     grading: Grading
     sinks: list[tuple[SinkSection, Sink]]
+    breakers: list[Breaker]
+    job: JobConfig
+    """With the environment's tasks as its rows, if it takes them from there."""
 
     def forget_faults(self) -> None:
         """A new invocation tries again what stopped the last."""
-        self.policy.breaker.reset()
+        for breaker in self.breakers:
+            breaker.reset()
         self.pool.reset()
 
 
@@ -47,19 +55,39 @@ async def open_components(job: JobConfig, telemetry: Telemetry) -> AsyncIterator
     async with contextlib.AsyncExitStack() as stack:
         policy = GuardedPolicy(job.policy, telemetry, telemetry.stage("policy"), job.concurrency)
         stack.push_async_callback(close, "policy", policy.aclose)
-        pool = SessionPool(
-            job.environment.build(telemetry.secrets), job.environment, telemetry, job.concurrency
-        )
+        environment = job.environment.build(telemetry.secrets)
+        pool = SessionPool(environment, job.environment, telemetry, job.concurrency)
         stack.push_async_callback(close, "environment", pool.aclose)
         player = Player(job, policy, pool, telemetry)
-        grading = Grading(job.all_graders, telemetry)
+        resources = Resources(telemetry, job.concurrency, [policy.breaker])
+        grading = Grading(job.all_graders, resources)
         stack.push_async_callback(close, "graders", grading.aclose)
         await grading.start()
         sinks: list[tuple[SinkSection, Sink]] = []
         for config in job.feedback:
             sinks.append((config, sink := config.build(telemetry.secrets)))
             stack.push_async_callback(close, config.label, sink.aclose)
-        yield Components(policy, pool, player, grading, sinks)
+        yield Components(
+            policy,
+            pool,
+            player,
+            grading,
+            sinks,
+            resources.breakers,
+            await _with_tasks(job, environment, telemetry),
+        )
+
+
+async def _with_tasks(job: JobConfig, environment: Environment, telemetry: Telemetry) -> JobConfig:
+    if not job.tasks.from_environment:
+        return job
+    if not isinstance(environment, TaskSource):
+        raise ConfigError(f"tasks.from_environment: the {job.environment.type} environment lists no tasks")
+    try:
+        rows = await timed(environment.tasks(), telemetry.stage("sessions"), job.environment.timeout_s)
+    except Fault as fault:
+        raise ConfigError(f"cannot get the environment's tasks: {telemetry.message(fault)}") from None
+    return job.model_copy(update={"tasks": job.tasks.model_copy(update={"rows": rows})})
 
 
 def _allow_open_files(job: JobConfig) -> None:

@@ -7,8 +7,9 @@ whole episode is played again.
 import asyncio
 import random
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from orchestrator import codec
 from orchestrator.config.job import JobConfig
 from orchestrator.environments.base import Session
 from orchestrator.environments.pool import SessionPool
@@ -63,6 +64,9 @@ class Player:
             else:
                 self._pool.release(session)
                 return trajectory, None
+            finally:
+                for message in trajectory.messages:
+                    message.pop("data", None)
             if fault.kind == "connection" and not trajectory.turns and free_resets < FREE_RESETS:
                 free_resets += 1
             else:
@@ -75,6 +79,7 @@ class Player:
         messages, turns = trajectory.messages, trajectory.turns
         allowance = Allowance(self._job.rollout_timeout_s)
         step = await self._ask(session.reset(trajectory.task), allowance)
+        trajectory.tools = step.tools
         _show_first(messages, step)
         while not (step.done or step.truncated):
             if len(turns) >= self._job.max_turns:
@@ -82,7 +87,7 @@ class Player:
                 break
             if not messages:
                 raise Refused("the task has no prompt and the reset gave no observation", kind="no_prompt")
-            reply = await self._reply(messages, allowance)
+            reply = await self._reply(trajectory, allowance)
             if reply.stop is not StopReason.CONTEXT_OVERFLOW:
                 turns.append(_record(messages, reply))
             if reply.stop is not None:
@@ -99,9 +104,9 @@ class Player:
         # A deadline costs a timer, which would be most of the work of an environment that cannot wait.
         return call if self._instant else timed(call, self._stage, self._job.environment.timeout_s, allowance)
 
-    async def _reply(self, messages: list[Message], allowance: Allowance) -> Reply:
+    async def _reply(self, trajectory: Trajectory, allowance: Allowance) -> Reply:
         try:
-            reply = await self._policy.generate(messages, allowance)
+            reply = await self._policy.generate(trajectory.messages, trajectory.tools, allowance)
         except StopRun:
             raise
         except Fault as fault:
@@ -126,6 +131,9 @@ class Player:
 def _record(messages: list[Message], reply: Reply) -> Turn:
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.tool_calls:
+        reply.tool_calls = [
+            _whole(call, f"call_{len(messages)}_{n}") for n, call in enumerate(reply.tool_calls)
+        ]
         message["tool_calls"] = reply.tool_calls
     messages.append(message)
     return Turn(
@@ -134,6 +142,15 @@ def _record(messages: list[Message], reply: Reply) -> Turn:
         prompt_tokens=reply.prompt_tokens,
         completion_tokens=reply.completion_tokens,
     )
+
+
+def _whole(call: dict[str, Any], spare_id: str) -> dict[str, Any]:
+    """Servers leave out ids and types, or send arguments parsed. Environments can rely on all three."""
+    function = call["function"] if isinstance(call.get("function"), dict) else {}
+    arguments = function.get("arguments") or ""
+    text = arguments if isinstance(arguments, str) else codec.dumps(arguments).decode()
+    function = {"name": str(function.get("name") or ""), "arguments": text}
+    return {**call, "id": str(call.get("id") or spare_id), "type": "function", "function": function}
 
 
 def _show(messages: list[Message], step: Step) -> None:

@@ -19,6 +19,7 @@ class TasksConfig(Section):
     path: RelativePath | None = None
     rows: Any = Field(default=None, exclude=True, repr=False)
     """Instead of `path`: any iterable of dicts or `Task`s. Left out of dumps, which would consume it."""
+    from_environment: bool = False
     format: Literal["jsonl", "json", "csv", "tsv", "parquet"] | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -96,7 +97,9 @@ class TasksConfig(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.path is None and self.rows is None:
+        if self.from_environment and (self.path is not None or self.rows is not None):
+            raise ValueError("`from_environment` takes the place of `path` and `rows`")
+        if self.path is None and self.rows is None and not self.from_environment:
             raise ValueError("give `path` (a task file) or `rows` (the tasks themselves)")
         if self.path is not None and self.rows is not None:
             raise ValueError("give `path` or `rows`, not both")

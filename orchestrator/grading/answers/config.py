@@ -7,8 +7,7 @@ from pydantic import AfterValidator, Field
 
 from orchestrator.config.base import NotBoolean, Positive
 from orchestrator.errors import Refused
-from orchestrator.grading.base import GraderSection, InlineGrader, StagedGrader
-from orchestrator.secrets import Secrets
+from orchestrator.grading.base import GraderSection, InlineGrader, Resources, StagedGrader
 from orchestrator.types import Task
 
 
@@ -41,7 +40,7 @@ class ExactConfig(_TextConfig):
 
     type: Literal["exact"]
 
-    def build(self, secrets: Secrets) -> InlineGrader:
+    def build(self, resources: Resources) -> InlineGrader:
         from orchestrator.grading.answers.text import ExactGrader
 
         return ExactGrader(ignore_case=self.ignore_case)
@@ -52,7 +51,7 @@ class ContainsConfig(_TextConfig):
 
     type: Literal["contains"]
 
-    def build(self, secrets: Secrets) -> InlineGrader:
+    def build(self, resources: Resources) -> InlineGrader:
         from orchestrator.grading.answers.text import ContainsGrader
 
         return ContainsGrader(ignore_case=self.ignore_case)
@@ -73,7 +72,7 @@ class RegexConfig(_TextConfig):
         compares = compile_pattern(self.pattern, ignore_case=self.ignore_case).groups
         return super().check_task(task) if compares else None
 
-    def build(self, secrets: Secrets) -> StagedGrader:
+    def build(self, resources: Resources) -> StagedGrader:
         from orchestrator.grading.answers.pattern import RegexGrader
 
         return RegexGrader(self.pattern, ignore_case=self.ignore_case, timeout_s=self.timeout_s)
@@ -91,7 +90,7 @@ class NumericConfig(GraderSection):
 
         return _problem(expected_numbers, task)
 
-    def build(self, secrets: Secrets) -> InlineGrader:
+    def build(self, resources: Resources) -> InlineGrader:
         from orchestrator.grading.answers.numeric import NumericGrader
 
         return NumericGrader(tolerance=self.tolerance)
@@ -107,7 +106,7 @@ class ChoiceConfig(GraderSection):
 
         return _problem(expected_letters, task)
 
-    def build(self, secrets: Secrets) -> InlineGrader:
+    def build(self, resources: Resources) -> InlineGrader:
         from orchestrator.grading.answers.choice import ChoiceGrader
 
         return ChoiceGrader()

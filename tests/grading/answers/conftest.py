@@ -2,7 +2,6 @@ import pytest
 
 from orchestrator.grading.answers import config
 from orchestrator.grading.base import InlineGrader
-from orchestrator.secrets import Secrets
 from orchestrator.types import Task, Trajectory, Turn
 
 CONFIGS = {
@@ -25,10 +24,10 @@ class Graders:
         return Trajectory(task=Task(id="t", answer=answer), messages=messages, turns=[Turn(message=1)])
 
     def score(self, type, reply, answer, **settings):
-        return self.config(type, **settings).build(Secrets()).score(self.trajectory(reply, answer))
+        return self.config(type, **settings).build(None).score(self.trajectory(reply, answer))
 
     async def grade(self, type, reply, answer, **settings):
-        grader = self.config(type, **settings).build(Secrets())
+        grader = self.config(type, **settings).build(None)
         if isinstance(grader, InlineGrader):
             return grader.score(self.trajectory(reply, answer))
         await grader.start()
