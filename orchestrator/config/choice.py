@@ -9,11 +9,13 @@ from pydantic import BeforeValidator
 from orchestrator.config.base import Section, bad_keys, suggest
 
 
-def by_type(kind: str, *built_in: type[Section], default: str | None = None) -> BeforeValidator:
-    """Brings every way of naming a plug-in to the form `{type: NAME, ...}` with a built-in NAME."""
+def by_type(kind: str, built_in: Any, *, default: str | None = None) -> BeforeValidator:
+    """Brings every way of naming a plug-in to `{type: NAME, ...}` for the union `built_in`."""
 
     def normalise(value: Any) -> Any:
-        sections = {typing.get_args(s.model_fields["type"].annotation)[0]: s for s in built_in}
+        sections = {
+            typing.get_args(s.model_fields["type"].annotation)[0]: s for s in typing.get_args(built_in)
+        }
         if isinstance(value, Section):
             return value
         if isinstance(value, str):

@@ -8,7 +8,10 @@ from orchestrator.config.base import Target
 from orchestrator.config.choice import by_type
 from orchestrator.environments.base import Environment, EnvironmentSection
 from orchestrator.environments.chat import Chat
+from orchestrator.environments.gym.config import GymnasiumConfig
+from orchestrator.environments.http.config import HttpConfig
 from orchestrator.environments.openenv.config import OpenEnvConfig
+from orchestrator.environments.tools.config import ToolsConfig
 from orchestrator.secrets import Secrets
 
 
@@ -33,8 +36,5 @@ class PythonEnvironmentConfig(EnvironmentSection):
         return PythonEnvironment(self.target, self.args)
 
 
-EnvironmentConfig = Annotated[
-    ChatConfig | PythonEnvironmentConfig | OpenEnvConfig,
-    Field(discriminator="type"),
-    by_type("environments", ChatConfig, PythonEnvironmentConfig, OpenEnvConfig),
-]
+_Choices = ChatConfig | PythonEnvironmentConfig | ToolsConfig | GymnasiumConfig | OpenEnvConfig | HttpConfig
+EnvironmentConfig = Annotated[_Choices, Field(discriminator="type"), by_type("environments", _Choices)]

@@ -65,8 +65,5 @@ class PythonSinkConfig(SinkSection):
         return PythonSink(self.target, self.args)
 
 
-SinkConfig = Annotated[
-    WebhookConfig | PythonSinkConfig,
-    Field(discriminator="type"),
-    by_type("sinks", WebhookConfig, PythonSinkConfig),
-]
+_Choices = WebhookConfig | PythonSinkConfig
+SinkConfig = Annotated[_Choices, Field(discriminator="type"), by_type("sinks", _Choices)]

@@ -52,23 +52,13 @@ class PythonGraderConfig(GraderSection):
         return build_python_grader(self)
 
 
-_BUILT_IN = (
-    ExactConfig,
-    ContainsConfig,
-    RegexConfig,
-    NumericConfig,
-    ChoiceConfig,
-    EnvironmentRewardConfig,
-    PythonGraderConfig,
-)
-GraderConfig = Annotated[
+_Choices = (
     ExactConfig
     | ContainsConfig
     | RegexConfig
     | NumericConfig
     | ChoiceConfig
     | EnvironmentRewardConfig
-    | PythonGraderConfig,
-    Field(discriminator="type"),
-    by_type("graders", *_BUILT_IN),
-]
+    | PythonGraderConfig
+)
+GraderConfig = Annotated[_Choices, Field(discriminator="type"), by_type("graders", _Choices)]

@@ -96,8 +96,7 @@ class SimulatedPolicyConfig(PolicySection):
         return PythonPolicy("orchestrator.testing.model:simulated_policy", {})
 
 
+_Choices = OpenAIConfig | PythonPolicyConfig | SimulatedPolicyConfig
 PolicyConfig = Annotated[
-    OpenAIConfig | PythonPolicyConfig | SimulatedPolicyConfig,
-    Field(discriminator="type"),
-    by_type("policies", OpenAIConfig, PythonPolicyConfig, SimulatedPolicyConfig, default="openai"),
+    _Choices, Field(discriminator="type"), by_type("policies", _Choices, default="openai")
 ]
