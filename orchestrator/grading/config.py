@@ -25,31 +25,48 @@ class EnvironmentRewardConfig(GraderSection):
         return EnvironmentReward()
 
 
-class PythonGraderConfig(GraderSection):
-    type: Literal["python"]
-    target: Target
-    args: dict[str, Any] = Field(default_factory=dict)
-    isolation: Literal["process", "none"] | None = None
+class PooledSection(GraderSection):
+    """A grader that runs in a pool of processes."""
+
     timeout_s: Positive = 60
     workers: Count | None = None
     memory_mb: Count = 4096
 
-    operational = frozenset({"isolation", "timeout_s", "workers", "memory_mb"})
+    operational = GraderSection.operational | {"timeout_s", "workers", "memory_mb"}
+
+
+class PythonGraderConfig(PooledSection):
+    type: Literal["python"]
+    target: Target
+    args: dict[str, Any] = Field(default_factory=dict)
+    isolation: Literal["process", "none"] | None = None
+    group: bool = False
+
+    operational = PooledSection.operational | {"isolation"}
 
     @model_validator(mode="after")
-    def _importable(self) -> Self:
-        if self.isolation == "process" and not isinstance(self.target, str):
+    def _can_be_isolated(self) -> Self:
+        if self.isolation == "process" and not self.importable:
             raise bad_keys({"isolation": "a process must import the grader: give target as file.py:name"})
         return self
+
+    @property
+    def importable(self) -> bool:
+        """Whether another process can find the target."""
+        return isinstance(self.target, str) and not self.target.startswith("__main__:")
 
     @property
     def label(self) -> str:
         return self.name or plugins.name_of(self.target)
 
-    def build(self, resources: Resources) -> StagedGrader:
-        from orchestrator.grading.python import build_python_grader
+    @property
+    def grades_groups(self) -> bool:
+        return self.group
 
-        return build_python_grader(self)
+    def build(self, resources: Resources) -> StagedGrader:
+        from orchestrator.grading.python import PythonGrader
+
+        return PythonGrader(self, resources)
 
 
 _Choices = (

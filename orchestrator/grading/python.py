@@ -1,43 +1,65 @@
-"""A user's function as a grader."""
+"""A user's function as a grader. Blocking code runs in a process unless the job says otherwise."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator import plugins
-from orchestrator.errors import Fault
-from orchestrator.grading.base import StagedGrader
+from orchestrator.grading.base import Resources
 from orchestrator.grading.config import PythonGraderConfig
-from orchestrator.grading.scores import as_score
+from orchestrator.grading.functions import load_grader, scores_of
+from orchestrator.grading.isolation.pool import Pool, timed_out
 from orchestrator.types import Score, Trajectory
 
 
-def build_python_grader(config: PythonGraderConfig) -> StagedGrader:
-    return InProcessGrader(config)
+class PythonGrader:
+    """Chooses the isolation at `start`: only an import tells blocking from async, and a worker does that."""
+
+    def __init__(self, config: PythonGraderConfig, resources: Resources) -> None:
+        self._config = config
+        self._grader: Pool | InProcessGrader
+        if config.isolation == "none" or not config.importable:
+            self._grader = InProcessGrader(config)
+        else:
+            undecided = config.isolation is None
+            self._grader = Pool(config, resources, config.target, config.args, blocking_only=undecided)
+
+    async def start(self) -> None:
+        if isinstance(self._grader, Pool):
+            await self._grader.start()
+            if self._grader.declined:
+                await self._grader.aclose()
+                self._grader = InProcessGrader(self._config)
+
+    async def grade(self, trajectory: Trajectory) -> Score:
+        (score,) = await self._grader.grade_group([trajectory])
+        return score
+
+    async def grade_group(self, trajectories: Sequence[Trajectory]) -> list[Score]:
+        return await self._grader.grade_group(trajectories)
+
+    async def aclose(self) -> None:
+        await self._grader.aclose()
 
 
 class InProcessGrader:
     """Async code runs on the event loop and blocking code on threads. A timeout abandons the thread."""
 
     def __init__(self, config: PythonGraderConfig) -> None:
-        function = plugins.load_callable(config.target, config.args)
-        plugins.check_signature(function, plugins.name_of(config.target), "trajectory")
-        self._timeout_s = config.timeout_s
+        self._config = config
         self._threads = plugins.Threads()
-        self._call = self._threads.wrap(function)
+        self._call = self._threads.wrap(load_grader(config.target, config.args, group=config.group))
 
-    async def start(self) -> None:
-        pass
-
-    async def grade(self, trajectory: Trajectory) -> Score:
-        deadline = asyncio.timeout(self._timeout_s)
+    async def grade_group(self, trajectories: Sequence[Trajectory]) -> list[Score]:
+        group, deadline = self._config.group, asyncio.timeout(self._config.timeout_s)
         try:
             async with deadline:
-                result: Any = await self._call(trajectory)
+                result: Any = await self._call(list(trajectories) if group else trajectories[0])
         except TimeoutError:
             if not deadline.expired():
                 raise
-            raise Fault(f"no score within timeout_s ({self._timeout_s:g} s)", kind="timeout") from None
-        return as_score(result)
+            raise timed_out(self._config.timeout_s) from None
+        return scores_of(result, group=group)
 
     async def aclose(self) -> None:
         self._threads.close()

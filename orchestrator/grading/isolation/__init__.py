@@ -1,0 +1,1 @@
+"""Runs graders in processes, which can be killed where threads cannot."""

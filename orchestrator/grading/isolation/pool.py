@@ -1,0 +1,180 @@
+"""A warm pool of processes for one grader.
+
+A call that crashes, hangs or outgrows its memory fails alone, and its worker is replaced. What is not
+the call's doing, such as a worker that died while idle or one that cannot start, is never charged to it.
+"""
+
+import asyncio
+import os
+import pickle
+import signal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from orchestrator import codec, plugins
+from orchestrator.errors import ConfigError, Fault, RetryLater, StopRun, describe
+from orchestrator.grading.base import Resources
+from orchestrator.grading.isolation.supervisor import INTERRUPTS, OVER_MEMORY
+from orchestrator.grading.isolation.wire import Answer, Setup
+from orchestrator.grading.isolation.worker import Gone, Worker
+from orchestrator.scheduling.gates import Slots
+from orchestrator.types import Score, Trajectory
+
+if TYPE_CHECKING:
+    from orchestrator.grading.config import PooledSection
+
+LEAST_LOAD_TIMEOUT_S = 30.0
+"""Imports take far longer than most calls, so a short timeout_s does not apply to them."""
+_MOST_DEFAULT_WORKERS = 16  # each holds its own copy of whatever the grader loads
+_EXIT_GRACE_S = 2.0
+
+
+def default_workers() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cpus, 2), _MOST_DEFAULT_WORKERS)  # at least two, or one hung call holds up all
+
+
+class Pool:
+    def __init__(
+        self,
+        config: "PooledSection",
+        resources: Resources,
+        target: str,
+        args: dict[str, object],
+        *,
+        blocking_only: bool = False,
+    ) -> None:
+        try:
+            self._setup = Setup(target, pickle.dumps(args), config.grades_groups, blocking_only)
+        except Exception as error:
+            raise ConfigError(
+                f"the `args` of {plugins.name_of(target)} cannot be sent to a process: {describe(error)}. "
+                "Pass plain values, or set isolation: none."
+            ) from None
+        self._config = config
+        self._memory_bytes = config.memory_mb * 2**20
+        self._stage = resources.telemetry.stage("grading", config.label)
+        self._slots = Slots(config.workers or default_workers(), self._stage, "workers")
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self.declined = False
+        """Set by `start` if `blocking_only` was asked and the target is async."""
+
+    async def start(self) -> None:
+        """Load the grader in a first worker, so that a broken one is found before any model call."""
+        self._idle.append(await self._spawn())
+        if not self.declined:
+            self._stage.capacity = self._slots.size
+
+    async def grade(self, trajectory: Trajectory) -> Score:
+        (score,) = await self.grade_group([trajectory])
+        return score
+
+    async def grade_group(self, trajectories: Sequence[Trajectory]) -> list[Score]:
+        await self._slots.acquire()
+        try:
+            answer = await self._dispatch(codec.dumps(trajectories))
+        finally:
+            self._slots.release()
+        if answer.error is not None:
+            raise answer.error.fault()
+        return answer.scores
+
+    async def aclose(self) -> None:
+        # Idle workers exit as programs do, so that files which the grader has open are flushed.
+        endings = [worker.end(_EXIT_GRACE_S if worker in self._idle else 0) for worker in self._workers]
+        self._idle.clear()
+        if endings:
+            await asyncio.wait(endings)
+
+    async def _dispatch(self, request: bytes) -> Answer:
+        while True:
+            fresh = not self._idle
+            worker = await self._grow() if fresh else self._idle.pop()
+            try:
+                async with asyncio.timeout(self._config.timeout_s):
+                    answer = await worker.ask(request)
+            except TimeoutError:
+                self._end(worker)
+                if worker.taken or fresh:
+                    raise timed_out(self._config.timeout_s) from None
+            except Gone:
+                fault = await self._cause_of_death(worker)
+                if worker.taken or fresh:
+                    raise fault from None
+            except BaseException:
+                self._end(worker)
+                raise
+            else:
+                self._take_back(worker, answer.rss)
+                return answer
+
+    def _take_back(self, worker: Worker, rss: int) -> None:
+        if rss > self._memory_bytes:  # between two looks of the supervisor
+            self._end(worker)
+            raise self._oversized()
+        worker.settled_rss = worker.settled_rss or rss
+        # A slow leak would reach the limit during some innocent call. Halfway there, nobody has to fail.
+        if rss > (worker.settled_rss + self._memory_bytes) / 2:
+            self._end(worker, _EXIT_GRACE_S)
+        else:
+            self._idle.append(worker)
+
+    async def _grow(self) -> Worker:
+        try:
+            return await self._spawn()
+        except ConfigError as error:
+            advice = "It did load when the run began. If its copies cannot run side by side, lower `workers`."
+            raise StopRun(f"{str(error).rstrip('.')}. {advice}", kind="cannot_load") from None
+
+    async def _spawn(self) -> Worker:
+        name, seconds = self._config.label, max(self._config.timeout_s, LEAST_LOAD_TIMEOUT_S)
+        try:
+            worker = Worker(self._memory_bytes)
+        except OSError as error:
+            raise ConfigError(f"cannot start a process for the grader {name}: {error}") from None
+        self._workers.add(worker)
+        try:
+            async with asyncio.timeout(seconds):
+                answer = await worker.load(self._setup)
+            if answer.error is not None:
+                raise ConfigError(answer.error.message)
+            if answer.rss > self._memory_bytes:
+                raise ConfigError(f"the grader {name} did not load: {self._oversized()}")
+        except Gone:
+            cause = await self._cause_of_death(worker)
+            raise ConfigError(f"the grader {name} did not load: {cause}") from None
+        except TimeoutError:
+            self._end(worker)
+            advice = "Look for code that blocks on import, or raise timeout_s."
+            raise ConfigError(f"the grader {name} did not load within {seconds:g} s. {advice}") from None
+        except BaseException:
+            self._end(worker)
+            raise
+        self.declined = answer.declined
+        return worker
+
+    def _end(self, worker: Worker, grace_s: float = 0) -> asyncio.Task[bytes]:
+        ending = worker.end(grace_s)
+        ending.add_done_callback(lambda _: self._workers.discard(worker))
+        return ending
+
+    async def _cause_of_death(self, worker: Worker) -> Fault:
+        report = await asyncio.shield(self._end(worker))
+        if report == OVER_MEMORY:
+            return self._oversized()
+        if not report.lstrip(b"-").isdigit():
+            return Fault("its process died; see standard error", kind="crashed")
+        if (code := int(report)) >= 0:
+            return Fault(f"its process exited with status {code}", kind="crashed")
+        said = f"its process was ended by signal {-code} ({signal.strsignal(-code)})"
+        # Slurm and systemd signal every process of a job that they stop. That is not the rollout's doing.
+        return RetryLater(said, kind="crashed") if -code in INTERRUPTS else Fault(said, kind="crashed")
+
+    def _oversized(self) -> Fault:
+        limit = self._config.memory_mb
+        return Fault(f"it used more than memory_mb ({limit:,}). Raise that if it needs more", kind="memory")
+
+
+def timed_out(seconds: float) -> Fault:
+    return Fault(f"no score within timeout_s ({seconds:g} s)", kind="timeout")

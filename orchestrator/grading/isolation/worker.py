@@ -1,0 +1,109 @@
+"""The coordinator's end of one worker process. Deadlines and replacement are the pool's."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+import orchestrator
+from orchestrator.grading.isolation.wire import LENGTH, Answer, Setup, frame
+
+# By path, since the name `workers` may be a module of the user's.
+_PROGRAM = Path(orchestrator.__file__).parent.parent / "workers" / "grader.py"
+_END_TIMEOUT_S = 5.0
+_decode = msgspec.json.Decoder(Answer).decode
+
+
+class Gone(Exception):
+    """The worker's end of the connection closed."""
+
+
+class Worker:
+    def __init__(self, memory_bytes: int) -> None:
+        self._work, their_work = socket.socketpair()
+        self._control, their_control = socket.socketpair()
+        self._control.setblocking(False)
+        self._writer: asyncio.StreamWriter | None = None
+        self._ending: asyncio.Task[bytes] | None = None
+        self.taken = False
+        """Whether the last request reached the user's code."""
+        self.settled_rss: int | None = None
+        """Resident bytes after the first call, when whatever the grader loads lazily is loaded."""
+        with their_work, their_control:
+            descriptors = (their_work.fileno(), their_control.fileno())
+            numbers = map(str, (*descriptors, os.getpid(), memory_bytes))
+            try:
+                # Not asyncio's subprocess: a cancellation could come between its fork and its return.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", str(_PROGRAM), *numbers, *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # standard output may be carrying results
+                    pass_fds=descriptors,
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+            except OSError:
+                self._work.close()
+                self._control.close()
+                raise
+
+    async def load(self, setup: Setup) -> Answer:
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._work)
+        return await self.ask(pickle.dumps(setup))
+
+    async def ask(self, request: bytes) -> Answer:
+        assert self._writer is not None
+        self.taken = False
+        if self._writer.is_closing():
+            raise Gone
+        try:
+            self._writer.write(frame(request))
+            await self._reader.readexactly(1)
+            self.taken = True
+            (size,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+            return _decode(await self._reader.readexactly(size))
+        except (OSError, asyncio.IncompleteReadError):
+            raise Gone from None
+
+    def end(self, grace_s: float = 0) -> asyncio.Task[bytes]:
+        """Kill it and its children, after `grace_s` to exit by itself. Gives the supervisor's report."""
+        if self._ending is None:
+            # Unlike close, shutdown is not undone by a copy of the socket in a fork of this process.
+            with contextlib.suppress(OSError):
+                (self._work if grace_s else self._control).shutdown(socket.SHUT_WR)
+            self._ending = asyncio.create_task(self._reap(grace_s))
+        return self._ending
+
+    async def _reap(self, grace_s: float) -> bytes:
+        report = None
+        try:
+            if grace_s:
+                report = await self._report(grace_s)
+            if report is None:
+                with contextlib.suppress(OSError):
+                    self._control.shutdown(socket.SHUT_WR)
+                report = await self._report(_END_TIMEOUT_S)
+        finally:
+            # The supervisor is not yet collected, so its group's number cannot have been given to another.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._control.close()
+            if self._writer is None:
+                self._work.close()
+            else:
+                self._writer.transport.abort()
+        while self._process.poll() is None:
+            await asyncio.sleep(0.005)
+        return report or b""
+
+    async def _report(self, seconds: float) -> bytes | None:
+        with contextlib.suppress(OSError):  # TimeoutError is one
+            async with asyncio.timeout(seconds):
+                return await asyncio.get_running_loop().sock_recv(self._control, 64)
+        return None

@@ -1,0 +1,54 @@
+"""Builds graders from their settings, as a job does, and the trajectories to give them."""
+
+import asyncio
+import contextlib
+
+import psutil
+
+from orchestrator.config.load import load_job
+from orchestrator.grading.base import Resources
+from orchestrator.secrets import Secrets
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.types import Task, Trajectory, Turn
+
+
+def section(**settings):
+    job = {"tasks": [{"prompt": "?"}], "policy": {"type": "simulated"}, "graders": [settings]}
+    return load_job(job).graders[0]
+
+
+def resources():
+    return Resources(Telemetry(Secrets()), concurrency=32)
+
+
+@contextlib.asynccontextmanager
+async def started(lent=None, **settings):
+    grader = section(**settings).build(lent or resources())
+    try:
+        await grader.start()
+        yield grader
+    finally:
+        await grader.aclose()
+
+
+def played(reply="", answer=None, id="t", **row):
+    prompt = {"role": "user", "content": "What is it?"}
+    return Trajectory(
+        task=Task(id=id, messages=[prompt], answer=answer, row=row),
+        messages=[prompt, {"role": "assistant", "content": reply}],
+        turns=[Turn(message=1)],
+    )
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not (found := condition()):
+            await asyncio.sleep(0.01)
+    return found
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
