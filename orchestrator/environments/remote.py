@@ -1,23 +1,38 @@
 """What the environments that live behind a server have in common."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from orchestrator.config.base import OneOrMany, Url, Variable
+from orchestrator.config.base import OneOrMany, Url, Variable, bad_keys
 from orchestrator.environments.base import Environment, EnvironmentSection
+from orchestrator.environments.managed.config import ServerConfig
 from orchestrator.secrets import Secrets
 
 
 class RemoteSection(EnvironmentSection):
-    url: Annotated[list[Url], Field(min_length=1), OneOrMany]
+    url: Annotated[list[Url], OneOrMany] = Field(default=[])
     """One server, or several that run the same environment."""
+    server: ServerConfig | None = None
+    """In place of `url`: how to start the servers."""
     token_env: Variable | None = None
 
-    operational = EnvironmentSection.operational | {"url", "token_env"}
+    operational = EnvironmentSection.operational | {"url", "server", "token_env"}
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.url and self.server:
+            raise bad_keys({"server": "it takes the place of `url`. Give one of the two."})
+        if not (self.url or self.server):
+            raise bad_keys({"url": "this key is required, unless `server` says how to start one"})
+        return self
 
     def build(self, secrets: Secrets) -> Environment:
-        return self.connect(secrets)
+        if self.server is None:
+            return self.connect(secrets)
+        from orchestrator.environments.managed.environment import ManagedEnvironment
+
+        return ManagedEnvironment(self, secrets)
 
     def connect(self, secrets: Secrets) -> Environment:
         """The client for the servers at `url`."""

@@ -10,6 +10,8 @@ class EpisodeGraderConfig(GraderSection):
 
     type: Literal["episode"]
 
+    needs_environment = True
+
     def build(self, resources: Resources) -> StagedGrader:
         from orchestrator.environments.http.grader import EpisodeGrader
 

@@ -1,0 +1,1 @@
+"""Starts, watches, scales and stops the servers of an environment whose section has `server`."""
