@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import inspect
+import re
 
 import psutil
+from aiohttp import web
 
 from orchestrator.config.load import load_job
 from orchestrator.grading.base import Resources
 from orchestrator.secrets import Secrets
 from orchestrator.telemetry.stats import Telemetry
+from orchestrator.testing.server import LoopbackServer
 from orchestrator.types import Task, Trajectory, Turn
 
 
@@ -52,3 +56,28 @@ def running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def verdict(messages, value):
+    """The line that a judge is asked to end with."""
+    return re.sub("N$", str(value), messages[-1]["content"].splitlines()[-1])
+
+
+class GraderServer(LoopbackServer):
+    """Answers each POST with `answer(body)`, which gives a response or a value to send as JSON."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.answer = answer
+        self.bodies = []
+        self.headers = None
+
+    def _routes(self):
+        return [web.post("/{path:.*}", self._handle)]
+
+    async def _handle(self, request):
+        body, self.headers = await request.json(), request.headers
+        self.bodies.append(body)
+        if inspect.isawaitable(answer := self.answer(body)):
+            answer = await answer
+        return answer if isinstance(answer, web.Response) else web.json_response(answer)

@@ -1,12 +1,15 @@
 """The `graders` section."""
 
+import importlib.util
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from orchestrator import plugins
-from orchestrator.config.base import Count, Positive, Target, bad_keys
+from orchestrator.config.base import Count, Positive, Target, Url, Variable, bad_keys
 from orchestrator.config.choice import by_type
+from orchestrator.environments.http.grader_config import EpisodeGraderConfig
+from orchestrator.errors import ConfigError, Refused
 from orchestrator.grading.answers.config import (
     ChoiceConfig,
     ContainsConfig,
@@ -16,6 +19,9 @@ from orchestrator.grading.answers.config import (
 )
 from orchestrator.grading.base import GraderSection, InlineGrader, Resources, StagedGrader
 from orchestrator.grading.environment import EnvironmentReward
+from orchestrator.grading.judge.config import JudgeConfig
+from orchestrator.scheduling.guard import CallLimits
+from orchestrator.types import Task
 
 
 class EnvironmentRewardConfig(GraderSection):
@@ -69,6 +75,47 @@ class PythonGraderConfig(PooledSection):
         return PythonGrader(self, resources)
 
 
+class MathConfig(PooledSection):
+    type: Literal["math"]
+    timeout_s: Positive = 20
+
+    def check_task(self, task: Task) -> str | None:
+        from orchestrator.grading.maths import references
+
+        try:
+            references(task.answer)
+        except Refused as refusal:
+            return str(refusal)
+        return None
+
+    def build(self, resources: Resources) -> StagedGrader:
+        from orchestrator.grading.isolation.pool import Pool
+        from orchestrator.grading.maths import INSTALL
+
+        if importlib.util.find_spec("math_verify") is None:
+            raise ConfigError(INSTALL)
+        return Pool(self, resources, "orchestrator.grading.maths:MathScorer", {})
+
+
+class HttpGraderConfig(GraderSection, CallLimits):
+    type: Literal["http"]
+    url: Url
+    token_env: Variable | None = None
+    group: bool = False
+    timeout_s: Positive = 60
+
+    operational = GraderSection.operational | CallLimits.operational | {"url", "token_env"}
+
+    @property
+    def grades_groups(self) -> bool:
+        return self.group
+
+    def build(self, resources: Resources) -> StagedGrader:
+        from orchestrator.grading.http import HttpGrader
+
+        return HttpGrader(self, resources)
+
+
 _Choices = (
     ExactConfig
     | ContainsConfig
@@ -77,5 +124,9 @@ _Choices = (
     | ChoiceConfig
     | EnvironmentRewardConfig
     | PythonGraderConfig
+    | MathConfig
+    | JudgeConfig
+    | HttpGraderConfig
+    | EpisodeGraderConfig
 )
 GraderConfig = Annotated[_Choices, Field(discriminator="type"), by_type("graders", _Choices)]

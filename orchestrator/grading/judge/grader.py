@@ -1,0 +1,62 @@
+"""The `judge` grader. A verdict that cannot be read is asked for again, and is then a failure, never a 0."""
+
+from orchestrator.errors import Refused
+from orchestrator.grading.answers.references import quote
+from orchestrator.grading.base import Resources
+from orchestrator.grading.judge.config import JudgeConfig
+from orchestrator.grading.judge.prompt import Question
+from orchestrator.grading.judge.rubric import render_rubric
+from orchestrator.grading.scores import as_score
+from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.types import Score, StopReason, Trajectory
+
+ASKS = 3
+
+
+class Judge:
+    def __init__(self, config: JudgeConfig, resources: Resources) -> None:
+        self._config = config
+        self._secrets = resources.telemetry.secrets
+        self._stage = resources.telemetry.stage("judge", config.label)
+        self._model = GuardedPolicy(
+            config.as_policy(), resources.telemetry, self._stage, resources.concurrency
+        )
+        resources.breakers.append(self._model.breaker)
+
+    async def start(self) -> None:
+        pass
+
+    async def grade(self, trajectory: Trajectory) -> Score:
+        question = Question(
+            render_rubric(self._config.rubric, trajectory.task), self._config.scale, trajectory
+        )
+        complaint, asked = None, 0
+        while True:
+            reply = await self._model.generate(question.messages(complaint))
+            if reply.stop is StopReason.CONTEXT_OVERFLOW:
+                raise Refused(
+                    "the transcript does not fit the judge's context. Use a judge with a longer one.",
+                    kind="context_overflow",
+                )
+            try:
+                return as_score(question.read(reply))
+            except Refused as fault:
+                self._stage.error(fault)
+                if (asked := asked + 1) == ASKS:
+                    raise self._no_verdict(fault, reply.text) from None
+                self._stage.retry(fault)
+                complaint = str(fault)
+
+    async def aclose(self) -> None:
+        await self._model.aclose()
+
+    def _no_verdict(self, fault: Refused, reply: str) -> Refused:
+        advice = (
+            "Raise the judge's sampling.max_tokens."
+            if fault.kind == "cut_off"
+            else "Check that the rubric agrees with `scale` and asks for no format of its own."
+        )
+        last = quote(self._secrets.mask(reply))  # masked first, since quoting could cut a secret in two
+        return Refused(
+            f"no verdict in {ASKS} replies. The last was {last}: {fault}. {advice}", kind=fault.kind
+        )
