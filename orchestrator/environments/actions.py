@@ -40,7 +40,7 @@ class ActionFormat:
         if self._takes_text:
             about = f" ({self._lone['description']})" if self._lone.get("description") else ""
             return f"Reply with only the {self._needed[0]}{about}. Your whole reply is used as written."
-        schema = codec.dumps(_without_titles(self._schema)).decode()
+        schema = codec.dumps(without_titles(self._schema)).decode()
         return f"Reply with your action as one JSON object that fits this JSON Schema:\n{schema}"
 
     def parse(self, reply: str) -> dict[str, Any]:
@@ -120,14 +120,14 @@ def _scan(text: str, position: int) -> tuple[int, bool]:
             return (swallowed if swallowed >= 0 else position), False
 
 
-def _without_titles(schema: Any) -> Any:
+def without_titles(schema: Any) -> Any:
     """Generated titles repeat the field names, and cost tokens in every episode."""
     if isinstance(schema, list):
-        return [_without_titles(item) for item in schema]
+        return [without_titles(item) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
     return {
-        key: value if key in ("default", "const", "enum", "examples") else _without_titles(value)
+        key: value if key in ("default", "const", "enum", "examples") else without_titles(value)
         for key, value in schema.items()
         if not (key == "title" and isinstance(value, str))
     }

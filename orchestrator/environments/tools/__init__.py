@@ -1,0 +1,1 @@
+"""Offers a user's Python functions to the model as tools."""

@@ -1,0 +1,99 @@
+"""A Python function as a tool. It is only ever called with arguments that fit its type hints."""
+
+import functools
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import PydanticJsonSchemaWarning
+
+from orchestrator import codec, plugins
+from orchestrator.environments.actions import without_titles
+from orchestrator.environments.tools import docstrings
+from orchestrator.environments.tools.calls import offer
+from orchestrator.errors import ConfigError
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what model servers accept
+_PROBLEMS_SHOWN = 5
+
+
+class Function:
+    def __init__(self, target: Any) -> None:
+        self.name = plugins.name_of(target).rpartition(".")[2]
+        if not _NAME.fullmatch(self.name):
+            raise ConfigError(f"rename the tool {self.name}: use up to 64 ASCII letters, digits, '_' and '-'")
+        self._function = source = plugins.load_callable(target, {})
+        # What the user has bound, a key perhaps, is not for the model to see or to replace.
+        bound: set[str] = set()
+        while isinstance(source, functools.partial):
+            bound |= source.keywords.keys()
+            source = source.func
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise ConfigError(f"the tool {self.name} is a generator. Make it return its whole result.")
+        try:
+            self._parameters = {
+                name: parameter
+                for name, parameter in inspect.signature(self._function, eval_str=True).parameters.items()
+                if name not in bound
+                and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            }
+            self._model = _model(self._parameters, getattr(source, "__module__", None) or __name__)
+            with warnings.catch_warnings(action="ignore", category=PydanticJsonSchemaWarning):
+                schema = without_titles(self._model.model_json_schema())
+        except Exception as error:
+            reason = str(error).partition("\n")[0].partition(". Set `arbitrary_types")[0]
+            raise ConfigError(
+                f"cannot describe the parameters of the tool {self.name}: {reason}. Use type hints that "
+                "JSON can hold, such as str, int, list[float], Literal or a pydantic model."
+            ) from error
+        description, meanings = docstrings.split(_docstring(source), self._parameters)
+        for name, meaning in meanings.items():
+            schema["properties"].get(name, {}).setdefault("description", meaning)
+        self.offer = offer(self.name, description, schema)
+
+    def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+        """The call, ready to make. Raises ValueError with words meant for the model."""
+        try:
+            # As JSON, where a strict date or tuple may still be written as text or a list.
+            checked = self._model.model_validate_json(codec.dumps(arguments))
+        except ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
+                for problem in error.errors()[:_PROBLEMS_SHOWN]
+            )
+            raise ValueError("; ".join(problems)) from None
+        positional, keywords = [], {}
+        for (name, parameter), (field, value) in zip(self._parameters.items(), checked, strict=True):
+            if field not in checked.model_fields_set and _has_plain_default(parameter):
+                value = parameter.default  # the object itself, where pydantic would hand over a copy
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                keywords[name] = value
+        return functools.partial(self._function, *positional, **keywords)
+
+
+def _model(parameters: dict[str, inspect.Parameter], module: str) -> type[BaseModel]:
+    # Aliases, since a parameter may have a name that a model's field may not, such as `json` or `_id`.
+    fields: dict[str, Any] = {
+        f"parameter_{index}": (
+            Annotated[Any if p.annotation is p.empty else p.annotation, Field(alias=name)],
+            ... if p.default is p.empty else p.default,
+        )
+        for index, (name, p) in enumerate(parameters.items())
+    }
+    return create_model("Arguments", __config__=ConfigDict(extra="forbid"), __module__=module, **fields)
+
+
+def _has_plain_default(parameter: inspect.Parameter) -> bool:
+    return parameter.default is not parameter.empty and not isinstance(parameter.default, FieldInfo)
+
+
+def _docstring(source: Any) -> str:
+    own = None if inspect.isroutine(source) else type(source).__call__.__doc__
+    wrapper = hasattr(source, "__wrapped__")  # such as a cache, whose own `__call__` says nothing of the tool
+    return (source.__doc__ if wrapper else own or source.__doc__) or ""
