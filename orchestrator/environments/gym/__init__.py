@@ -1,0 +1,1 @@
+"""Plays Gymnasium environments. Numpy and Gymnasium are imported only once such a job is built."""

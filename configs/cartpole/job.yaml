@@ -1,0 +1,6 @@
+# Gymnasium's CartPole under a Python policy. Needs: pip install 'rollout-orchestrator[gymnasium]'
+tasks: {path: tasks.jsonl}
+policy: {type: python, target: "policy.py:balance"}
+environment: {type: gymnasium, id: CartPole-v1}
+max_turns: 500 # CartPole's own limit; the default of 50 would end every episode early
+pass_threshold: 475 # each step earns 1
