@@ -1,10 +1,10 @@
 """The `openenv` section of a job file. Reading it loads no network code."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from orchestrator.config.base import Target
+from orchestrator.config.base import Target, bad_keys
 from orchestrator.environments.base import Environment
 from orchestrator.environments.remote import RemoteSection
 from orchestrator.secrets import Secrets
@@ -20,6 +20,16 @@ class OpenEnvConfig(RemoteSection):
     """Turns an observation's fields into text for the model."""
     instructions: bool = True
     """Whether the first observation says how to write an action. It never does when `action` is set."""
+    tools: bool | None = None
+    """Whether the server's MCP tools are offered to the model. None goes by the server's action schema."""
+
+    @model_validator(mode="after")
+    def _one_way_to_act(self) -> Self:
+        if self.tools and self.action is not None:
+            raise bad_keys(
+                {"action": "with `tools: true` the model's tool calls are the actions. Remove one."}
+            )
+        return self
 
     def connect(self, secrets: Secrets) -> Environment:
         from orchestrator.environments.openenv.environment import OpenEnv

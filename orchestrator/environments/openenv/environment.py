@@ -8,6 +8,7 @@ from orchestrator.environments.base import Full, Session
 from orchestrator.environments.openenv.config import OpenEnvConfig
 from orchestrator.environments.openenv.server import Server
 from orchestrator.environments.openenv.session import OpenEnvSession, Rules, plain_text
+from orchestrator.environments.openenv.tool_session import ToolSession, takes_tool_calls
 from orchestrator.errors import RetryLater, StopRun
 from orchestrator.secrets import Secrets
 
@@ -25,7 +26,7 @@ class OpenEnv:
         self._rules: Rules | None = None
         self._first: Server | None = None
         self._servers = [
-            Server(url, token=token, needs_schema=self._to_action is None)
+            Server(url, token=token, needs_schema=self._to_action is None and not config.tools)
             for url in dict.fromkeys(config.url)
         ]
 
@@ -47,7 +48,8 @@ class OpenEnv:
                 faults.append(fault)
                 continue
             try:
-                return OpenEnvSession(connection, self._rules_for(server))
+                session = ToolSession if self._offers_tools(server) else OpenEnvSession
+                return session(connection, self._rules_for(server))
             except BaseException:
                 await connection.close()
                 raise
@@ -64,6 +66,10 @@ class OpenEnv:
         function = plugins.load_callable(target, {})
         plugins.check_signature(function, plugins.name_of(target), parameter)
         return self._threads.wrap(function)
+
+    def _offers_tools(self, server: Server) -> bool:
+        forced = self._config.tools
+        return takes_tool_calls(server.schema or {}) if forced is None else forced
 
     def _rules_for(self, server: Server) -> Rules:
         first = self._first = self._first or server
@@ -83,7 +89,7 @@ class OpenEnv:
             instruct = self._config.instructions and self._to_action is None
             self._rules = Rules(
                 reset=self._config.reset,
-                instructions=actions.instructions if instruct else "",
+                instructions=actions.instructions if instruct and not self._offers_tools(server) else "",
                 to_action=self._to_action or by_schema,
                 to_text=self._to_text,
             )

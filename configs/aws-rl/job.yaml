@@ -1,0 +1,17 @@
+# A model works the AWS command line on the AWS RL environment's OpenEnv server, which you have started.
+# Keep that server on its emulator: with BACKEND_TYPE=aws, the model's commands reach a real account.
+tasks:
+  path: tasks.jsonl # `reset.task` forces the task; otherwise each session's own curriculum would choose
+  system: You operate an AWS account. Reply with one AWS CLI command, on a line that starts with "aws".
+policy: {type: openai, base_url: "http://127.0.0.1:8000/v1", model: my-model}
+environment:
+  type: openenv
+  url: "http://127.0.0.1:8001"
+  action: aws_rl.py:action
+  observation: aws_rl.py:observation
+  max_sessions: 8 # the server's AWS_RL_ENV_POOL_SIZE; with fewer slots, rollouts wait
+  timeout_s: 300 # a command may take 30 s, and a reset runs all of a task's setup commands
+graders: [{type: python, target: "aws_rl.py:achieved"}]
+rollouts_per_task: 4
+concurrency: 8
+max_turns: 10
