@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import ConfigError, Refused, RetryLater, StopRun
 from orchestrator.types import (
+    EarlierScore,
     Event,
     Failure,
     Message,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError",
+    "EarlierScore",
     "Event",
     "Failure",
     "Message",

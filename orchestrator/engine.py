@@ -31,6 +31,8 @@ class Orchestrator:
     each call opens and closes it.
     """
 
+    _plays = True
+
     def __init__(self, *, out: str | Path | None = None, **job: Any) -> None:
         self._set_up(load_job(job), out, None)
 
@@ -120,7 +122,7 @@ class Orchestrator:
 
     async def cancel(self, rollout_id: str) -> bool:
         """Cancel a rollout that is being played or graded, and record that. False if it is not under way."""
-        return self._running is not None and self._running[0].scheduler.cancel(rollout_id)
+        return self._running is not None and self._running[0].scheduler.cancellations.cancel(rollout_id)
 
     async def __aenter__(self) -> Self:
         if self._opened is not None:
@@ -129,15 +131,20 @@ class Orchestrator:
         async with contextlib.AsyncExitStack() as stack:
             ledger = Ledger(self.out)
             stack.push_async_callback(ledger.aclose)
-            components = await stack.enter_async_context(open_components(self._job, self._telemetry))
+            components = await stack.enter_async_context(
+                open_components(self._job, self._telemetry, plays=self._plays)
+            )
             await ledger.open()
-            await ledger.plan(components.job, self._telemetry.secrets, self._config_path)
+            await self._plan(ledger, components)
             if self._job.metrics is not None:
                 from orchestrator.telemetry.metrics import serve
 
                 await stack.enter_async_context(serve(self._job.metrics, self._telemetry))
             self._opened = (stack.pop_all(), components, ledger)
         return self
+
+    async def _plan(self, ledger: Ledger, components: Components) -> None:
+        await ledger.plan(components.job, self._telemetry.secrets, self._config_path)
 
     async def __aexit__(self, *_: object) -> None:
         opened, self._opened = self._opened, None

@@ -151,6 +151,14 @@ class Event(Struct, kw_only=True):
     turn_rewards: list[float] | None = None
 
 
+class EarlierScore(Struct):
+    """What a regrade replaced."""
+
+    reward: float | None
+    scores: dict[str, Score]
+    error: Failure | None
+
+
 class Rollout(Struct, kw_only=True):
     """The recorded result of one play of one task."""
 
@@ -168,6 +176,8 @@ class Rollout(Struct, kw_only=True):
     trajectory: Trajectory | None = None
     """For a failed rollout, as far as it got."""
     seconds: float = 0.0
+    earlier: list[EarlierScore] = []
+    """Oldest first."""
 
 
 def rollout_id(variant: str, task_id: str, sample: int) -> str:

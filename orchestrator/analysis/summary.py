@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from orchestrator.ledger import files, outbox
 from orchestrator.ledger.outbox import SinkCounts
-from orchestrator.ledger.records import FINAL
+from orchestrator.ledger.records import GRADED, PENDING, PLAYED
 
 
 class FailureCount(Struct):
@@ -15,6 +15,11 @@ class FailureCount(Struct):
     kind: str
     count: int
     example: str
+
+
+class EarlierRound(Struct):
+    scored: int
+    mean_reward: float | None
 
 
 class Summary(Struct, kw_only=True):
@@ -25,6 +30,8 @@ class Summary(Struct, kw_only=True):
     failed: int
     cancelled: int
     pending: int
+    ungraded: int
+    """Of the pending rollouts, those whose trajectory is stored and awaits its graders."""
     mean_reward: float | None
     """Over the scored rollouts."""
     failures: list[FailureCount]
@@ -33,6 +40,8 @@ class Summary(Struct, kw_only=True):
     prompt_tokens: int
     completion_tokens: int
     feedback: dict[str, SinkCounts]
+    earlier: list[EarlierRound]
+    """The scores that each regrade replaced, oldest first."""
     max_failure_rate: float
     warnings: list[str]
 
@@ -41,10 +50,13 @@ class Summary(Struct, kw_only=True):
         return self.failed > 0 and self.failed / self.planned > self.max_failure_rate
 
     @property
+    def delivered(self) -> bool:
+        return not any(sink.pending or sink.dead for sink in self.feedback.values())
+
+    @property
     def ok(self) -> bool:
         """Finished, with failures within `max_failure_rate` and all feedback delivered."""
-        owed = any(sink.pending or sink.dead for sink in self.feedback.values())
-        return not (self.pending or self.too_many_failed or owed)
+        return self.delivered and not (self.pending or self.too_many_failed)
 
 
 def summarise(db: sqlite3.Connection) -> Summary:
@@ -65,7 +77,7 @@ def _summarise(db: sqlite3.Connection) -> Summary:
     for status, stage, kind, stop_reason, count, message, reward, low, high, prompt, completion in db.execute(
         f"""SELECT status, stage, kind, stop_reason, count(*), min(message), total(reward), min(reward),
                    max(reward), total(prompt_tokens), total(completion_tokens)
-            FROM rollouts WHERE status IN {FINAL} GROUP BY 1, 2, 3, 4"""
+            FROM rollouts WHERE status != '{PENDING}' GROUP BY 1, 2, 3, 4"""
     ).fetchall():
         statuses[status] += count
         prompt_tokens += int(prompt)
@@ -76,6 +88,7 @@ def _summarise(db: sqlite3.Connection) -> Summary:
             extremes |= {low, high}
         elif status == "failed":
             failures.setdefault((stage, kind), FailureCount(stage, kind, 0, message)).count += count
+    ungraded = statuses.pop(PLAYED, 0) + statuses.pop(GRADED, 0)
     scored = statuses["scored"]
     return Summary(
         planned=planned,
@@ -83,12 +96,17 @@ def _summarise(db: sqlite3.Connection) -> Summary:
         failed=statuses["failed"],
         cancelled=statuses["cancelled"],
         pending=planned - statuses.total(),
+        ungraded=ungraded,
         mean_reward=reward_total / scored if scored else None,
         failures=sorted(failures.values(), key=lambda failure: -failure.count),
         stop_reasons=dict(stop_reasons.most_common()),
         prompt_tokens=prompt_tokens,
         completion_tokens=completion_tokens,
         feedback=outbox.counts(db),
+        earlier=[
+            EarlierRound(*row)
+            for row in db.execute("SELECT count(reward), avg(reward) FROM earlier GROUP BY round")
+        ],
         max_failure_rate=files.get_meta(db, "max_failure_rate"),
         warnings=_warnings(db, scored, extremes, stop_reasons),
     )

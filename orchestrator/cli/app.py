@@ -28,6 +28,7 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in policy.sampling.temperature=0."),
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Log every fault, with tracebacks.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -95,9 +96,7 @@ def run(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Also run failed and cancelled rollouts again.")
     ] = False,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Log every fault, with tracebacks.")
-    ] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Run a job. The same command resumes it."""
     from orchestrator.cli.run import run_job
@@ -105,6 +104,21 @@ def run(
 
     overrides = parse_overrides(set_ or []) | ({"tasks.limit": limit} if limit else {})
     raise typer.Exit(run_job(config, out, overrides, retry_failed=retry_failed, verbose=verbose))
+
+
+@app.command()
+def regrade(
+    folder: RunDir,
+    config: Config,
+    set_: Set = None,
+    send: Annotated[bool, typer.Option("--feedback", help="Send the new rewards to the sinks.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Score stored trajectories again, keeping the earlier scores."""
+    from orchestrator.cli.run import regrade_run
+    from orchestrator.config.load import parse_overrides
+
+    raise typer.Exit(regrade_run(folder, config, parse_overrides(set_ or []), feedback=send, verbose=verbose))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from orchestrator.cli import text, views
 from orchestrator.cli.process import run_loop, send_logs_to
+from orchestrator.config.base import Section
 from orchestrator.config.job import JobConfig
 from orchestrator.config.load import load_job, parse_overrides
 from orchestrator.errors import ConfigError, Fault, StopRun
@@ -18,6 +19,7 @@ from orchestrator.ledger.writer import Ledger
 from orchestrator.policies.base import RemotePolicy
 from orchestrator.scheduling.components import Components, open_components
 from orchestrator.scheduling.deadlines import timed
+from orchestrator.scheduling.episode import Player
 from orchestrator.secrets import Secrets
 from orchestrator.telemetry.stats import Telemetry
 from orchestrator.types import Outcome, Rollout, Task, rollout_id
@@ -28,16 +30,25 @@ _PATIENCE_S = 2.0  # someone is watching, so an outage is reported and not waite
 
 def check_job(config: Path, assignments: list[str]) -> int:
     job = load_job(config, parse_overrides(assignments))
-    impatient = {
-        key: getattr(job, key).model_copy(update={"outage_s": _PATIENCE_S})
-        for key in ("policy", "environment")
-    }
-    check = _Check(job.model_copy(update=impatient))
+    graders = [_impatient(grader) for grader in job.graders]
+    check = _Check(
+        job.model_copy(
+            update={
+                "policy": _impatient(job.policy),
+                "environment": _impatient(job.environment),
+                "graders": graders,
+            }
+        )
+    )
     check.say("ok", "config", str(config))
     try:
         return run_loop(check.run())
     except ConfigError as error:
         raise ConfigError(check.telemetry.secrets.mask(str(error))) from None
+
+
+def _impatient(section: Section) -> Section:
+    return section.model_copy(update={"outage_s": _PATIENCE_S}) if hasattr(section, "outage_s") else section
 
 
 class _Check:
@@ -53,12 +64,15 @@ class _Check:
 
     async def run(self) -> int:
         async with open_components(self._job, self.telemetry) as parts:
+            assert parts.player is not None
             task = await self._read_tasks(parts.job)
             ready = [
-                await self._probe("environment", self._open_session(parts), self._job.environment.timeout_s)
+                await self._probe(
+                    "environment", self._open_session(parts.player), self._job.environment.timeout_s
+                )
             ]
-            if parts.policy.remote is not None:
-                ready.append(await self._probe("policy", self._ask(parts.policy.remote)))
+            if parts.player.policy.remote is not None:
+                ready.append(await self._probe("policy", self._ask(parts.player.policy.remote)))
             sinks = [
                 await self._probe(f"feedback {config.label}", sink.probe()) for config, sink in parts.sinks
             ]
@@ -83,8 +97,8 @@ class _Check:
             return False
         return True
 
-    async def _open_session(self, parts: Components) -> str:
-        parts.pool.release(await parts.pool.acquire())
+    async def _open_session(self, player: Player) -> str:
+        player.pool.release(await player.pool.acquire())
         return f"{self._job.environment.type}, opened a session"
 
     async def _ask(self, policy: RemotePolicy) -> str:
@@ -93,6 +107,7 @@ class _Check:
         return f"answered in {time.monotonic() - began:.2f} s"
 
     async def _trial(self, parts: Components, task: Task) -> bool:
+        assert parts.player is not None
         name, began = rollout_id(VARIANT, task.id, 0), time.monotonic()
         rollout = Rollout(id=name, task=task, sample=0, variant=VARIANT, status=Outcome.FAILED)
         try:
@@ -100,6 +115,8 @@ class _Check:
             rollout.seconds = time.monotonic() - began
             if rollout.error is None:
                 (await parts.grading.grade(rollout.trajectory)).apply_to(rollout)
+            if rollout.error is None and parts.grading.has_group_graders:
+                (await parts.grading.grade_group([rollout]))[0].apply_to(rollout)
         except StopRun as reason:
             self.say("FAILED", "trial", self.telemetry.message(reason))
             return False

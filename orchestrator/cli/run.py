@@ -16,6 +16,7 @@ from orchestrator.cli.progress import Progress
 from orchestrator.engine import Orchestrator
 from orchestrator.errors import ConfigError, StopRun
 from orchestrator.ledger import files
+from orchestrator.regrader import Regrader
 from orchestrator.scheduling.gates import cancel_all
 
 
@@ -26,11 +27,23 @@ def run_job(
     return run_loop(drive(engine, lambda: engine.run(retry_failed=retry_failed), verbose=verbose))
 
 
+def regrade_run(
+    folder: Path, config: Path, overrides: dict[str, Any], *, feedback: bool, verbose: bool
+) -> int:
+    engine = Regrader(folder, config, overrides, feedback=feedback)
+
+    def succeeded(summary: Summary) -> bool:
+        return not summary.too_many_failed and (summary.delivered or not feedback)
+
+    return run_loop(drive(engine, engine.run, verbose=verbose, succeeded=succeeded))
+
+
 async def drive(
     engine: Orchestrator,
     work: Callable[[], Awaitable[Summary]],
     *,
     verbose: bool = False,
+    succeeded: Callable[[Summary], bool] = lambda summary: summary.ok,
     again: str = "the same command",
 ) -> int:
     console, telemetry, began = text.console(stderr=True), engine._telemetry, time.monotonic()
@@ -87,4 +100,4 @@ async def drive(
         else:
             rows += views.summary_rows(summary) + views.advice_rows(summary, engine.out, again)
         views.print_rows(text.console(), rows)
-    return signals.status or int(stopped is not None or summary is None or not summary.ok)
+    return signals.status or int(stopped is not None or summary is None or not succeeded(summary))

@@ -49,7 +49,11 @@ def summary_rows(summary: Summary) -> Rows:
 
 
 def _detail_rows(summary: Summary) -> Rows:
-    rows = []
+    rows = [
+        ("Earlier", f"mean {number(old.mean_reward)} over {old.scored:,} scored, before regrade {n}")
+        for n, old in enumerate(summary.earlier, 1)
+        if old.mean_reward is not None
+    ]
     if set(summary.stop_reasons) - {"done"}:
         rows.append(("Endings", f"{counted(summary.stop_reasons)}, of {summary.scored:,} scored"))
     if summary.prompt_tokens or summary.completion_tokens:
@@ -79,7 +83,7 @@ def advice_rows(summary: Summary, out: Path, again: str = "the same command") ->
         steps.append(
             f"See a failure with `rollout show {folder} --status failed`; redo them with --retry-failed."
         )
-    if any(sink.pending or sink.dead for sink in sinks):
+    if not summary.delivered:
         steps.append(
             f"`rollout feedback list {folder}` says why calls are undelivered; `feedback retry` sends them."
         )
@@ -133,6 +137,8 @@ def print_rollout(console: Console, rollout: Rollout) -> None:
         details = [f"{one_line(metric)} {value:g}" for metric, value in score.metrics.items()]
         details += [one_line(score.note, 1000)] if score.note else []
         rows.append(("Score", f"{name}: {score.value:g}" + (f" ({', '.join(details)})" if details else "")))
+    for old in rollout.earlier:
+        rows.append(("Earlier", "no reward" if old.reward is None else f"reward {old.reward:g}"))
     if error := rollout.error:
         rows.append(("Failure", f"{error.stage} {error.kind}: {error.message}"))
     rows.append(("Reward", f"none ({rollout.status})" if rollout.reward is None else f"{rollout.reward:g}"))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from orchestrator.config.base import Count, NotBoolean, OneOrMany, Positive, Section, bad_keys
 from orchestrator.environments.config import ChatConfig, EnvironmentConfig
@@ -12,6 +12,7 @@ from orchestrator.policies.config import PolicyConfig
 from orchestrator.tasks.config import TasksConfig
 from orchestrator.telemetry.config import MetricsConfig
 
+GROUP_MEMBER_TRIES = 3
 MAX_CONCURRENCY = 100_000
 MAX_ROLLOUTS_PER_TASK = 100_000
 
@@ -39,6 +40,7 @@ class JobConfig(Section):
     max_turns: Count = 50
     rollout_timeout_s: Positive = 3600
     rollout_attempts: Count = 3
+    on_group_failure: Literal["keep", "retry", "drop"] = "keep"
     grace_s: Annotated[float, Field(ge=0), NotBoolean] = 5
     pass_threshold: Annotated[float, NotBoolean] = 1.0
 
@@ -59,7 +61,9 @@ class JobConfig(Section):
         return sections
 
     @model_validator(mode="after")
-    def _has_a_reward(self) -> Self:
+    def _has_a_reward(self, info: ValidationInfo) -> Self:
+        if self.graders and (info.context or {}).get("grading_only"):
+            return self  # the rewards of the steps are in the stored trajectories
         if not self.environment.gives_reward and any(g.type == "environment" for g in self.all_graders):
             problem = f"the {self.environment.type} environment gives no reward. Add a grader, such as"
             raise bad_keys({"graders": f"{problem}: graders: [{{type: numeric}}]"})
@@ -69,10 +73,21 @@ class JobConfig(Section):
     def all_graders(self) -> list[GraderConfig]:
         return self.graders or [EnvironmentRewardConfig(type="environment")]
 
+    @property
+    def member_tries(self) -> int:
+        return GROUP_MEMBER_TRIES if self.on_group_failure == "retry" else 1
+
     def identity(self) -> dict[str, Any]:
         return {
             "policy": self.policy.identity(),
             "environment": self.environment.identity(),
-            "graders": {grader.label: grader.identity() for grader in self.all_graders},
             "max_turns": self.max_turns,
+            **self.grading_identity(),
+        }
+
+    def grading_identity(self) -> dict[str, Any]:
+        """The part of the identity that a regrade may replace."""
+        return {
+            "graders": {grader.label: grader.identity() for grader in self.all_graders},
+            "on_group_failure": self.on_group_failure,
         }

@@ -13,7 +13,12 @@ from orchestrator.errors import ConfigError
 _MOST_SHOWN = 10
 
 
-def load_job(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> JobConfig:
+def load_job(
+    source: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    grading_only: bool = False,
+) -> JobConfig:
     """`overrides` maps dotted keys, such as "policy.model" or "graders.0.weight", to values."""
     if isinstance(source, Mapping):
         data, folder, document = dict(source), Path(), None
@@ -21,6 +26,8 @@ def load_job(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any
         document = _read(Path(source))
         data, folder = dict(document.data), Path(source).parent
     changed = [_override(data, key, value) for key, value in (overrides or {}).items()]
+    if grading_only:  # neither is used, so neither need be there
+        data |= {"tasks": {"rows": []}, "policy": {"type": "simulated"}}
 
     def place(path: KeyPath) -> str:
         if document is None:
@@ -31,7 +38,7 @@ def load_job(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any
         return f"{document.name}:{document.lines[known]}: " if known else f"{document.name}: "
 
     try:
-        return JobConfig.model_validate(data, context={"folder": folder})
+        return JobConfig.model_validate(data, context={"folder": folder, "grading_only": grading_only})
     except ValidationError as error:
         raise ConfigError(_explain(error, data, place)) from None
 

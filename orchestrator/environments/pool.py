@@ -6,6 +6,7 @@ opened and closed by the pool's own tasks, so cancelling a rollout interrupts ne
 
 import asyncio
 import contextlib
+import contextvars
 import random
 import time
 from collections import deque
@@ -91,7 +92,6 @@ class SessionPool:
         self._close_idle(older_than=0)
         if self._closers:
             await asyncio.wait(self._closers)
-        await self._environment.aclose()
 
     async def _passes_check(self, session: Session) -> bool:
         healthy = False
@@ -185,6 +185,7 @@ class SessionPool:
 
 
 def _spawn(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:
-    task = asyncio.create_task(work)
+    # A fresh context, or its logs would carry the id of whichever rollout happened to ask.
+    task = asyncio.create_task(work, context=contextvars.Context())
     tasks.add(task)
     task.add_done_callback(tasks.discard)

@@ -15,7 +15,7 @@ from orchestrator.errors import Fault, Refused, StopRun
 from orchestrator.feedback.config import Sink, SinkSection
 from orchestrator.ledger import outbox
 from orchestrator.ledger.outbox import Owed, SinkCounts
-from orchestrator.ledger.records import PLAYED, Ack, Record
+from orchestrator.ledger.records import Ack, Record
 from orchestrator.ledger.writer import Ledger, Writer
 from orchestrator.scheduling.deadlines import timed
 from orchestrator.scheduling.gates import RateGate, wait_for_event
@@ -63,9 +63,7 @@ class Dispatcher:
         self._halted = False
 
     def committed(self, records: Sequence[Record]) -> None:
-        self._backlog.pending += sum(
-            outbox.calls_for(r.row.status) for r in records if r.row.status != PLAYED
-        )
+        self._backlog.pending += sum(record.row.calls_owed for record in records)
         self._last_commit = time.monotonic()
         self._wake.set()
 

@@ -29,6 +29,8 @@ class Webhook:
             "task_id": event.task_id,
         }
         body |= {"reward": event.reward} if event.event == "reward" else {"status": event.status}
+        if event.turn_rewards:
+            body["turn_rewards"] = event.turn_rewards
         try:
             # A redirect would turn the POST into a GET, whose 200 would pass for delivery.
             async with self._http.post(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -10,6 +10,7 @@ from orchestrator.config.base import Name, NotBoolean, Section
 from orchestrator.types import Score, Task, Trajectory
 
 if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
     from orchestrator.scheduling.breaker import Breaker
     from orchestrator.telemetry.stats import Telemetry
 
@@ -22,6 +23,8 @@ class Resources:
 
     telemetry: "Telemetry"
     concurrency: int
+    environment: "Environment | None" = None
+    """None under `rollout regrade`, unless a grader `needs_environment`."""
     breakers: list["Breaker"] = field(default_factory=list)
     """A grader with a guard adds its breaker, to be reset when the run is started again."""
 
@@ -59,6 +62,8 @@ class GraderSection(Section):
     name: Name | None = None
     weight: Weight = 1.0
     metric_weights: Annotated[dict[str, Weight], Field(min_length=1)] | None = None
+
+    needs_environment: ClassVar[bool] = False
 
     @property
     def label(self) -> str:

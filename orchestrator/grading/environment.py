@@ -11,4 +11,4 @@ class EnvironmentReward:
         # was never scored at all, and 0 would be our invention.
         if not rewards and trajectory.stop_reason is StopReason.DONE:
             raise Refused("the episode ended and no step gave a reward; add a grader", kind="no_reward")
-        return Score(sum(rewards, 0.0))
+        return Score(sum(rewards, 0.0), turns=[turn.reward or 0.0 for turn in trajectory.turns])

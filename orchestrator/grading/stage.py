@@ -1,21 +1,20 @@
-"""Runs every grader on a trajectory. The reward is the sum of weight times score.
-
-If any grader fails, the rollout has no reward: a sum with a term missing would be a made-up number.
-"""
+"""Runs a job's graders. If any fails, the rollout has no reward: a sum with a term missing is made up."""
 
 import asyncio
-import math
-import random
 import time
 import typing
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from orchestrator.errors import Fault, RetryLater, StopRun, as_fault
-from orchestrator.grading.base import GraderSection, InlineGrader, Resources, StagedGrader
-from orchestrator.scheduling.limits import backoff
+from orchestrator.errors import Fault, Refused, RetryLater, StopRun, as_fault
+from orchestrator.grading.base import GraderSection, GroupGrader, InlineGrader, Resources, StagedGrader
+from orchestrator.grading.rewards import combine, weigh_metrics
+from orchestrator.grading.scores import finite
+from orchestrator.scheduling.retrying import back_off
 from orchestrator.telemetry.stats import Stage
 from orchestrator.types import Failure, Outcome, Rollout, Score, Trajectory
+
+T = TypeVar("T")
 
 ATTEMPTS = 4
 """For a grader that raises `RetryLater`."""
@@ -25,15 +24,16 @@ class Verdict(NamedTuple):
     reward: float | None
     scores: dict[str, Score]
     error: Failure | None = None
+    turn_rewards: list[float] | None = None
 
     def apply_to(self, rollout: Rollout) -> None:
-        rollout.reward, rollout.scores, rollout.error = self
+        rollout.reward, rollout.scores, rollout.error, rollout.turn_rewards = self
         rollout.status = Outcome.SCORED if self.error is None else Outcome.FAILED
 
 
 class _Entry(NamedTuple):
     name: str
-    weight: float
+    config: GraderSection
     grader: InlineGrader | StagedGrader
     inline: bool
     stage: Stage
@@ -44,66 +44,104 @@ class Grading:
         self._configs = configs
         self._resources = resources
         self._telemetry = resources.telemetry
-        self._entries: list[_Entry] = []
+        self._weights = {config.label: config.weight for config in configs}
+        self._single: list[_Entry] = []
+        self._group: list[_Entry] = []
         self.staged = False
         """Whether a trajectory must be stored before `grade` sees it."""
+        self.has_group_graders = any(config.grades_groups for config in configs)
 
     async def start(self) -> None:
         for config in self._configs:
             grader = config.build(self._resources)
-            inline = isinstance(grader, InlineGrader)
             stage = self._telemetry.stage("grading", config.label)
-            self._entries.append(_Entry(config.label, config.weight, grader, inline, stage))
+            entry = _Entry(config.label, config, grader, isinstance(grader, InlineGrader), stage)
+            (self._group if config.grades_groups else self._single).append(entry)
             if not isinstance(grader, InlineGrader):
-                self.staged = True
                 await grader.start()
+        self.staged = not all(entry.inline for entry in self._single)
 
     async def aclose(self) -> None:
-        for entry in self._entries:
-            if not isinstance(entry.grader, InlineGrader):
-                await entry.grader.aclose()
+        graders = [entry.grader for entry in (*self._single, *self._group)]
+        await asyncio.gather(*(g.aclose() for g in graders if not isinstance(g, InlineGrader)))
 
     async def grade(self, trajectory: Trajectory) -> Verdict:
-        """Raises `StopRun` if a grader does; the trajectory is then graded when the run resumes."""
+        """With group graders still to come, the verdict has scores and no reward.
+
+        Raises `StopRun` if a grader does; the trajectory is then graded when the run resumes.
+        """
         scores: dict[str, Score] = {}
-        reward = 0.0
-        for entry in self._entries:
+        for entry in self._single:
             began = time.monotonic()
             try:
                 if entry.inline:
                     score = typing.cast(InlineGrader, entry.grader).score(trajectory)
                 else:
-                    score = await self._staged(entry, trajectory)
+                    score = await _retried(entry, typing.cast(StagedGrader, entry.grader).grade, trajectory)
+                scores[entry.name] = _checked(score, entry.config, trajectory)
             except BaseException as error:
-                entry.stage.error(fault := as_fault(error))
-                if isinstance(fault, StopRun):
-                    raise
-                return self._failed(entry, fault, scores)
+                return Verdict(None, scores, self._failure(entry, error))
             entry.stage.done(time.monotonic() - began)
-            scores[entry.name] = score
-            reward += entry.weight * score.value
-            if not math.isfinite(reward):
-                return self._failed(entry, Fault("the weighted sum overflows", kind="bad_score"), scores)
-        return Verdict(reward, scores)
+        return Verdict(None, scores) if self._group else self._total(scores)
 
-    async def _staged(self, entry: _Entry, trajectory: Trajectory) -> Score:
-        stage, failures = entry.stage, 0
-        while True:
-            stage.in_flight += 1
+    async def grade_group(self, members: Sequence[Rollout]) -> list[Verdict]:
+        """`members` carry their trajectories, and the scores that `grade` gave them."""
+        trajectories = [typing.cast(Trajectory, member.trajectory) for member in members]
+        scores = [dict(member.scores) for member in members]
+        for entry in self._group:
+            began = time.monotonic()
             try:
-                return await typing.cast(StagedGrader, entry.grader).grade(trajectory)
-            except RetryLater as fault:
-                if (failures := failures + 1) == ATTEMPTS:
-                    raise
-                stage.error(fault)
-                stage.retry(fault)
-                wait = max(backoff(failures, random.random), fault.after_s or 0)
-            finally:
-                stage.in_flight -= 1
-            await asyncio.sleep(wait)
+                results = await _retried(
+                    entry, typing.cast(GroupGrader, entry.grader).grade_group, trajectories
+                )
+                if len(results) != len(members):
+                    raise Refused(
+                        f"it gave {len(results)} scores for {len(members)} rollouts", kind="bad_score"
+                    )
+                results = [_checked(s, entry.config, t) for s, t in zip(results, trajectories, strict=True)]
+            except BaseException as error:
+                failure = self._failure(entry, error)
+                return [Verdict(None, own, failure) for own in scores]
+            entry.stage.done(time.monotonic() - began)
+            for own, score in zip(scores, results, strict=True):
+                own[entry.name] = score
+        return [self._total(own) for own in scores]
 
-    def _failed(self, entry: _Entry, fault: Fault, scores: dict[str, Score]) -> Verdict:
+    def _total(self, scores: dict[str, Score]) -> Verdict:
+        try:
+            reward, turns = combine(scores, self._weights)
+        except Fault as fault:
+            return Verdict(None, scores, Failure("grading", fault.kind, str(fault)))
+        return Verdict(reward, scores, None, turns)
+
+    def _failure(self, entry: _Entry, error: BaseException) -> Failure:
+        entry.stage.error(fault := as_fault(error))
+        if isinstance(fault, StopRun):
+            raise StopRun(f"the grader {entry.name}: {fault}", kind=fault.kind)
         entry.stage.note("rollout failed", fault)
-        return Verdict(
-            None, scores, Failure("grading", fault.kind, f"{entry.name}: {self._telemetry.message(fault)}")
-        )
+        return Failure("grading", fault.kind, f"{entry.name}: {self._telemetry.message(fault)}")
+
+
+def _checked(score: Score, config: GraderSection, trajectory: Trajectory) -> Score:
+    if score.turns and len(score.turns) != len(trajectory.turns):
+        message = f"it gave {len(score.turns)} turn rewards for {len(trajectory.turns)} turns"
+        raise Refused(message, kind="bad_score")
+    if config.metric_weights:
+        score = weigh_metrics(score, config.metric_weights)
+        finite(score.value, "the weighted sum of the metrics")
+    return score
+
+
+async def _retried(entry: _Entry, grade: Callable[[Any], Awaitable[T]], subject: object) -> T:
+    failures = 0
+    while True:
+        entry.stage.in_flight += 1
+        try:
+            return await grade(subject)
+        except RetryLater as error:
+            if (failures := failures + 1) == ATTEMPTS:
+                raise
+            entry.stage.error(fault := error)
+        finally:
+            entry.stage.in_flight -= 1
+        await back_off(entry.stage, fault, failures)

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from orchestrator import codec
 from orchestrator.errors import ConfigError
 from orchestrator.ledger.files import transaction
-from orchestrator.ledger.records import FINAL, Ack
+from orchestrator.ledger.records import FINAL, Ack, calls_for
 from orchestrator.types import Event, Outcome, rollout_id
 
-NEW_ROW = "(sink, task, variant, sample, calls, reward, created)"
+NEW_ROW = "(sink, task, variant, sample, attempt, status, reward, turn_rewards, calls, created)"
 # Whoever starts delivery again has had the chance to mend the receiver.
 _DUE_NOW = "UPDATE outbox SET due = 0 WHERE due > 0"
-_JOINED = """outbox JOIN rollouts USING (task, variant, sample)
-    JOIN tasks ON tasks.no = outbox.task JOIN variants ON variants.no = outbox.variant"""
+_JOINED = "outbox CROSS JOIN tasks ON tasks.no = task CROSS JOIN variants ON variants.no = variant"
 
 
 class Owed(NamedTuple):
@@ -33,6 +33,7 @@ class Owed(NamedTuple):
     variant: str
     status: Outcome
     reward: str
+    turn_rewards: str | None
 
     def events(self, run_id: str) -> list[Event]:
         """In the order they must arrive, the first `sent` included."""
@@ -45,6 +46,7 @@ class Owed(NamedTuple):
                 task_id=self.task_id,
                 status=self.status,
                 reward=float(self.reward) if name == "reward" else None,
+                turn_rewards=codec.loads(self.turn_rewards or "null") if name == "reward" else None,
             )
             for name in ("completed", "reward")[: calls_for(self.status)]
         ]
@@ -71,10 +73,6 @@ class SinkCounts(msgspec.Struct):
 _decode_owed = msgspec.json.Decoder(list[Owed]).decode
 
 
-def calls_for(status: str) -> int:
-    return 2 if status == "scored" else 1
-
-
 def register(db: sqlite3.Connection, names: Sequence[str]) -> None:
     """Make `names` the sinks of the run. A new one is owed every outcome so far."""
     known = counts(db)
@@ -92,7 +90,8 @@ def register(db: sqlite3.Connection, names: Sequence[str]) -> None:
             db.create_function("repr", 1, repr)
             db.execute(
                 f"""INSERT INTO outbox {NEW_ROW}
-                    SELECT ?, task, variant, sample, 1 + (status = 'scored'), repr(reward), ?
+                    SELECT ?, task, variant, sample, attempt, status, repr(reward), turn_rewards,
+                           1 + (status = 'scored'), ?
                     FROM rollouts WHERE status IN {FINAL}""",
                 (name, time.time()),
             )
@@ -107,7 +106,7 @@ def due(
         f"""SELECT json_group_array(json(entry)),
                    (SELECT created FROM outbox WHERE sink = ?1 AND dead = 0 ORDER BY no LIMIT 1)
             FROM (SELECT json_array(outbox.no, sent, tries, task, variant, sample, attempt, tasks.id,
-                                    variants.name, status, outbox.reward) AS entry
+                                    variants.name, status, reward, turn_rewards) AS entry
                   FROM {_JOINED}
                   WHERE sink = ?1 AND dead = 0 AND due <= ?2 AND outbox.no NOT IN ({_numbers(held)})
                   ORDER BY outbox.no LIMIT ?3)""",
@@ -127,6 +126,14 @@ def acknowledge(db: sqlite3.Connection, acks: Sequence[Ack]) -> None:
         db.executemany(
             "UPDATE outbox SET (sent, tries, due, dead, error) = (?2, ?3, ?4, ?5, ?6) WHERE no = ?1", failed
         )
+
+
+def withdraw(db: sqlite3.Connection, rollouts: str) -> None:
+    """Drop what is undelivered for the matching rollouts, lest it arrive after their next outcome."""
+    db.execute(
+        f"""DELETE FROM outbox
+            WHERE (task, variant, sample) IN (SELECT task, variant, sample FROM rollouts WHERE {rollouts})"""
+    )
 
 
 def revive(db: sqlite3.Connection) -> int:

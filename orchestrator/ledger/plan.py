@@ -62,9 +62,11 @@ def _plan_variant(db: sqlite3.Connection, job: JobConfig, secrets: Secrets) -> N
             f"rollouts_per_task was {stored[1]} and is now {job.rollouts_per_task}; it can only grow"
         )
     if changes:
-        raise ConfigError(
-            "this run was started with other settings:\n  " + "\n  ".join(changes) + f"\n{_ELSEWHERE}"
+        regrade = all(change.startswith(tuple(job.grading_identity())) for change in changes)
+        advice = (
+            "To score its trajectories with these graders, use `rollout regrade`." if regrade else _ELSEWHERE
         )
+        raise ConfigError("\n  ".join(["this run has other settings:", *changes]) + f"\n{advice}")
     db.execute("UPDATE variants SET samples = ? WHERE name = ?", (job.rollouts_per_task, VARIANT))
 
 

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from orchestrator import codec
 from orchestrator.ledger import files
 from orchestrator.ledger.records import FINAL, Key, decode_scores, decode_task, decode_trajectory
-from orchestrator.types import Failure, Outcome, Rollout, rollout_id
+from orchestrator.types import EarlierScore, Failure, Outcome, Rollout, rollout_id
 
 START = Key(0, 0, -1)
 _PAGE_ROWS = 500
 _PAGE_BYTES = 16 * 2**20
 _IN_ORDER = "ORDER BY task, variant, sample"
-_SELECT = f"""SELECT task, variant, sample, tasks.body, variants.name, status, reward, scores,
-                     stage, kind, message, seconds, trajectories.body
+_SELECT = f"""SELECT task, variant, sample, tasks.body, variants.name, status, reward, turn_rewards, scores,
+                     stage, kind, message, seconds, attempt, trajectories.body
               FROM rollouts CROSS JOIN tasks ON tasks.no = task JOIN variants ON variants.no = variant
               LEFT JOIN trajectories USING (task, variant, sample) WHERE status IN {FINAL}"""
 
@@ -44,7 +45,7 @@ def page(db: sqlite3.Connection, after: Key) -> list[tuple[Key, Rollout]]:
         if size > _PAGE_BYTES:
             break
     cursor.close()
-    return [(Key(*row[:3]), _rollout(row)) for row in rows]
+    return [(Key(*row[:3]), _rollout(db, row)) for row in rows]
 
 
 def find(db: sqlite3.Connection, name: str | None, status: Outcome | None = None) -> Rollout | None:
@@ -59,17 +60,17 @@ def find(db: sqlite3.Connection, name: str | None, status: Outcome | None = None
             (task_id, variant, sample),
         ).fetchone()
         if row:
-            return _rollout(row)
+            return _rollout(db, row)
         where = "AND task = (SELECT no FROM tasks WHERE id = :name)"
     row = db.execute(
         f"{_SELECT} {where} AND status = coalesce(:status, status) {_IN_ORDER} LIMIT 1",
         values,
     ).fetchone()
-    return _rollout(row) if row else None
+    return _rollout(db, row) if row else None
 
 
-def _rollout(row: tuple[Any, ...]) -> Rollout:
-    _, _, sample, task_json, variant, status, reward, scores, stage, kind, message, seconds, body = row
+def _rollout(db: sqlite3.Connection, row: tuple[Any, ...]) -> Rollout:
+    sample, task_json, variant, status, reward, turn_rewards, scores, *error, seconds, attempt, body = row[2:]
     task = decode_task(task_json)
     return Rollout(
         id=rollout_id(variant, task.id, sample),
@@ -78,8 +79,22 @@ def _rollout(row: tuple[Any, ...]) -> Rollout:
         variant=variant,
         status=Outcome(status),
         reward=reward,
-        scores=decode_scores(scores) if scores else {},
-        error=Failure(stage, kind, message) if stage else None,
+        turn_rewards=codec.loads(turn_rewards) if turn_rewards else None,
+        scores=decode_scores(scores or "{}"),
+        error=Failure(*error) if error[0] else None,
         trajectory=decode_trajectory(body, task) if body else None,
         seconds=seconds,
+        earlier=_earlier(db, row[:3]) if attempt > 1 else [],
     )
+
+
+def _earlier(db: sqlite3.Connection, key: tuple[int, ...]) -> list[EarlierScore]:
+    rows = db.execute(
+        """SELECT reward, scores, stage, kind, message FROM earlier
+           WHERE (task, variant, sample) = (?, ?, ?) ORDER BY round""",
+        key,
+    )
+    return [
+        EarlierScore(reward, decode_scores(scores or "{}"), Failure(*error) if error[0] else None)
+        for reward, scores, *error in rows
+    ]

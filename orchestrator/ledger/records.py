@@ -12,7 +12,13 @@ from orchestrator.types import Message, Rollout, Score, StopReason, Task, Trajec
 PENDING = "pending"
 PLAYED = "played"
 """The trajectory is stored and awaits its graders."""
+GRADED = "graded"
+"""It has its own scores and awaits the rest of its group."""
 FINAL = "('scored', 'failed', 'cancelled')"
+
+
+def calls_for(status: str) -> int:
+    return 2 if status == "scored" else 1
 
 
 class Key(NamedTuple):
@@ -26,8 +32,10 @@ class Assignment(NamedTuple):
 
     key: Key
     attempt: int
-    task_json: bytes
-    played: bool
+    quiet: bool
+    status: str
+    task_json: bytes = b""
+    unfinished_in_group: int = 0
 
 
 class Row(NamedTuple):
@@ -37,8 +45,10 @@ class Row(NamedTuple):
     variant: int
     sample: int
     attempt: int
+    quiet: bool
     status: str
     reward: float | None
+    turn_rewards: str | None
     scores: str | None
     stage: str | None
     kind: str | None
@@ -49,6 +59,11 @@ class Row(NamedTuple):
     completion_tokens: int
     seconds: float
     finished: float
+
+    @property
+    def calls_owed(self) -> int:
+        """To each sink."""
+        return 0 if self.quiet or self.status in (PLAYED, GRADED) else calls_for(self.status)
 
 
 class Record(NamedTuple):
@@ -105,8 +120,10 @@ def row_for(assignment: Assignment, rollout: Rollout, secrets: Secrets, status: 
     return Row(
         *assignment.key,
         assignment.attempt,
+        assignment.quiet,
         status or rollout.status.value,
         rollout.reward,
+        codec.dumps(rollout.turn_rewards).decode() if rollout.turn_rewards else None,
         secrets.mask_json(codec.dumps(rollout.scores)).decode() if rollout.scores else None,
         error.stage if error else None,
         error.kind if error else None,

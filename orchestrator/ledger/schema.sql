@@ -24,8 +24,10 @@ CREATE TABLE rollouts (
     variant INTEGER NOT NULL,
     sample INTEGER NOT NULL,
     attempt INTEGER NOT NULL,  -- a result is accepted only from the current attempt
-    status TEXT NOT NULL CHECK (status IN ('pending', 'played', 'scored', 'failed', 'cancelled')),
+    quiet INTEGER NOT NULL,    -- 1 in a regrade whose scores are not to be sent
+    status TEXT NOT NULL CHECK (status IN ('pending', 'played', 'graded', 'scored', 'failed', 'cancelled')),
     reward REAL CHECK ((reward IS NOT NULL) = (status = 'scored')),
+    turn_rewards TEXT,         -- JSON
     scores TEXT,               -- JSON, by grader
     stage TEXT,
     kind TEXT,
@@ -48,6 +50,20 @@ CREATE TABLE trajectories (
     UNIQUE (task, variant, sample)
 );
 
+-- The scores that each regrade replaced.
+CREATE TABLE earlier (
+    task INTEGER NOT NULL,
+    variant INTEGER NOT NULL,
+    sample INTEGER NOT NULL,
+    round INTEGER NOT NULL,
+    reward REAL,
+    scores TEXT,
+    stage TEXT,
+    kind TEXT,
+    message TEXT,
+    PRIMARY KEY (task, variant, sample, round)
+) WITHOUT ROWID;
+
 CREATE TABLE sinks (
     name TEXT PRIMARY KEY,
     delivered INTEGER NOT NULL DEFAULT 0
@@ -61,8 +77,11 @@ CREATE TABLE outbox (
     task INTEGER NOT NULL,
     variant INTEGER NOT NULL,
     sample INTEGER NOT NULL,
-    calls INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    status TEXT NOT NULL,
     reward TEXT NOT NULL,  -- as text, because SQLite's JSON functions round a REAL
+    turn_rewards TEXT,
+    calls INTEGER NOT NULL,
     created REAL NOT NULL,
     sent INTEGER NOT NULL DEFAULT 0,
     tries INTEGER NOT NULL DEFAULT 0,

@@ -1,8 +1,9 @@
 """The state changes of a rollout, as guarded updates. Synchronous, and called from one thread.
 
-    (no row) or pending -> played -> scored | failed | cancelled
-    (no row) or pending ----------> scored | failed | cancelled
-    failed | cancelled -> pending or played, under the next attempt, only by `retry_failed`
+    (no row) or pending -> played -> graded -> scored | failed | cancelled
+
+A rollout only moves to the right, and may skip states. Only `retry_failed` and a regrade take one back,
+under the next attempt.
 
 A write from another attempt, or onto an outcome, changes nothing and owes no feedback.
 
@@ -14,22 +15,22 @@ import itertools
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from orchestrator.ledger import outbox
 from orchestrator.ledger.files import get_meta, transaction
-from orchestrator.ledger.records import FINAL, PENDING, PLAYED, Ack, Assignment, Key, Record, Row
+from orchestrator.ledger.records import FINAL, GRADED, PENDING, PLAYED, Ack, Assignment, Key, Record, Row
 
 _PAGE_TASKS = 512
 _PAGE_BYTES = 8 * 2**20
 _UPSERT = f"""INSERT INTO rollouts VALUES {{}} ON CONFLICT (task, variant, sample) DO UPDATE
-    SET {", ".join(f"{column} = excluded.{column}" for column in Row._fields[4:])}
-    WHERE attempt = excluded.attempt
-      AND (status = '{PENDING}' OR (status = '{PLAYED}' AND excluded.status != '{PLAYED}'))"""
+    SET {", ".join(f"{column} = excluded.{column}" for column in Row._fields[5:])}
+    WHERE attempt = excluded.attempt AND status != excluded.status
+      AND (status IN ('{PENDING}', '{PLAYED}') OR (status = '{GRADED}' AND excluded.status IN {FINAL}))"""
 
-_Page = list[tuple[int, msgspec.Raw, list[tuple[int, int, str]]]]
+_Page = list[tuple[int, msgspec.Raw, list[tuple[int, int, int, str]]]]
 _decode_page = msgspec.json.Decoder(_Page).decode
 
 
@@ -45,11 +46,20 @@ class Page:
     def __iter__(self) -> Iterator[Assignment]:
         for no, body, rows in self._tasks:
             task_json = bytes(body)
-            stored = {sample: (attempt, status) for sample, attempt, status in rows}
+            stored = {sample: (attempt, bool(quiet), status) for sample, attempt, quiet, status in rows}
+            finished = {sample for sample, _, _, status in rows if status not in (PENDING, PLAYED, GRADED)}
+            unfinished = self._samples - len(finished)
             for sample in range(self._samples):
-                attempt, status = stored.get(sample, (1, PENDING))
-                if status in (PENDING, PLAYED):
-                    yield Assignment(Key(no, self._variant, sample), attempt, task_json, status == PLAYED)
+                if sample not in finished:
+                    state = stored.get(sample, (1, False, PENDING))
+                    yield Assignment(Key(no, self._variant, sample), *state, task_json, unfinished)
+
+
+class Member(NamedTuple):
+    assignment: Assignment
+    scores: str | None
+    seconds: float
+    body: bytes
 
 
 def commit(db: sqlite3.Connection, records: Sequence[Record], acks: Sequence[Ack] = ()) -> Sequence[Record]:
@@ -60,10 +70,10 @@ def commit(db: sqlite3.Connection, records: Sequence[Record], acks: Sequence[Ack
         _insert(db, "INSERT OR REPLACE INTO trajectories VALUES {}", bodies)
         now = time.time()
         owed = [
-            (sink, *row[:3], outbox.calls_for(row.status), repr(row.reward), now)
+            (sink, *row[:4], row.status, repr(row.reward), row.turn_rewards, calls, now)
             for (sink,) in db.execute("SELECT name FROM sinks").fetchall()
             for row, _, _ in records
-            if row.status != PLAYED
+            if (calls := row.calls_owed)
         ]
         _insert(db, f"INSERT INTO outbox {outbox.NEW_ROW} VALUES {{}}", owed)
         outbox.acknowledge(db, acks)
@@ -76,7 +86,7 @@ def unfinished(db: sqlite3.Connection, after: int) -> Page | None:
     size = max(1, min(_PAGE_TASKS, _PAGE_BYTES // get_meta(db, "largest_task")))
     (text,) = db.execute(
         f"""SELECT group_concat('[' || no || ',' || body || ',[' || coalesce((
-                SELECT group_concat('[' || sample || ',' || attempt || ',"' || status || '"]')
+                SELECT group_concat('[' || sample || ',' || attempt || ',' || quiet || ',"' || status || '"]')
                 FROM rollouts WHERE task = page.no AND variant = :variant), '') || ']]')
             FROM (SELECT no, body FROM tasks WHERE no > :after AND :samples > (
                     SELECT count(*) FROM rollouts
@@ -97,15 +107,28 @@ def played(db: sqlite3.Connection, key: Key) -> tuple[bytes, float]:
     return body, seconds
 
 
+def group(db: sqlite3.Connection, key: Key) -> list[Member]:
+    """Every stored rollout of one task and variant."""
+    rows = db.execute(
+        """SELECT sample, attempt, quiet, status, scores, seconds, body
+           FROM rollouts LEFT JOIN trajectories USING (task, variant, sample)
+           WHERE (task, variant) = (?, ?) ORDER BY sample""",
+        key[:2],
+    )
+    return [
+        Member(Assignment(key._replace(sample=sample), attempt, bool(quiet), status), *rest)
+        for sample, attempt, quiet, status, *rest in rows
+    ]
+
+
 def retry_failed(db: sqlite3.Connection) -> int:
     """Withdraw every failed or cancelled outcome. A whole trajectory is kept, and only graded again."""
-    withdrawn = "(task, variant, sample) IN (SELECT task, variant, sample FROM rollouts WHERE {})"
     unscored = "status IN ('failed', 'cancelled')"
     with transaction(db):
-        # An undelivered notice of the old outcome must not arrive after the new one.
-        db.execute(f"DELETE FROM outbox WHERE {withdrawn.format(unscored)}")
+        outbox.withdraw(db, f"{unscored} AND NOT quiet")
         db.execute(
-            f"DELETE FROM trajectories WHERE {withdrawn.format(f'{unscored} AND stop_reason IS NULL')}"
+            f"""DELETE FROM trajectories WHERE (task, variant, sample) IN (
+                    SELECT task, variant, sample FROM rollouts WHERE {unscored} AND stop_reason IS NULL)"""
         )
         return db.execute(
             f"""UPDATE rollouts SET attempt = attempt + 1, scores = NULL, stage = NULL, kind = NULL,

@@ -93,12 +93,12 @@ class Writer:
         self._wake = asyncio.Event()
         self._finishing = False
 
-    async def put(self, record: Record) -> Batch:
-        """Waits for room, not for the commit."""
+    async def put(self, *records: Record) -> Batch:
+        """Waits for room, not for the commit. The records share one transaction."""
         await self._room.acquire()
-        self._room.used += self._weight(record) - 1
-        self._next.records.append(record)
-        self._stage.queued += 1
+        self._room.used += sum(map(self._weight, records)) - 1
+        self._next.records += records
+        self._stage.queued += len(records)
         self._wake.set()
         self._latest = self._next
         return self._next

@@ -11,9 +11,9 @@ from orchestrator.policies.base import Policy, PolicySection
 from orchestrator.secrets import Secrets
 
 _OURS = {
-    "model": "set policy.model instead",
+    "model": "set `model` one level up",
     "messages": "the messages come from the tasks",
-    "stream": "set policy.stream instead",
+    "stream": "set `stream` one level up",
     "n": "set rollouts_per_task instead",
 }
 _SAMPLING = """

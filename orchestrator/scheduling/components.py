@@ -25,9 +25,8 @@ _SPARE_FILES = 128
 
 @dataclass
 class Components:
-    policy: GuardedPolicy
-    pool: SessionPool
-    player: Player
+    player: Player | None
+    """None in a regrade."""
     grading: Grading
     sinks: list[tuple[SinkSection, Sink]]
     breakers: list[Breaker]
@@ -38,11 +37,14 @@ class Components:
         """A new invocation tries again what stopped the last."""
         for breaker in self.breakers:
             breaker.reset()
-        self.pool.reset()
+        if self.player is not None:
+            self.player.pool.reset()
 
 
 @contextlib.asynccontextmanager
-async def open_components(job: JobConfig, telemetry: Telemetry) -> AsyncIterator[Components]:
+async def open_components(
+    job: JobConfig, telemetry: Telemetry, *, plays: bool = True
+) -> AsyncIterator[Components]:
     _allow_open_files(job)
 
     async def close(name: str, aclose: Callable[[], Awaitable[None]]) -> None:
@@ -53,13 +55,17 @@ async def open_components(job: JobConfig, telemetry: Telemetry) -> AsyncIterator
             telemetry.log.warning("did not close cleanly", part=name, error=str(as_fault(error)))
 
     async with contextlib.AsyncExitStack() as stack:
-        policy = GuardedPolicy(job.policy, telemetry, telemetry.stage("policy"), job.concurrency)
-        stack.push_async_callback(close, "policy", policy.aclose)
-        environment = job.environment.build(telemetry.secrets)
-        pool = SessionPool(environment, job.environment, telemetry, job.concurrency)
-        stack.push_async_callback(close, "environment", pool.aclose)
-        player = Player(job, policy, pool, telemetry)
-        resources = Resources(telemetry, job.concurrency, [policy.breaker])
+        resources, player = Resources(telemetry, job.concurrency), None
+        if plays or any(grader.needs_environment for grader in job.all_graders):
+            resources.environment = job.environment.build(telemetry.secrets)
+            stack.push_async_callback(close, "environment", resources.environment.aclose)
+        if plays and resources.environment is not None:
+            pool = SessionPool(resources.environment, job.environment, telemetry, job.concurrency)
+            stack.push_async_callback(close, "sessions", pool.aclose)
+            policy = GuardedPolicy(job.policy, telemetry, telemetry.stage("policy"), job.concurrency)
+            stack.push_async_callback(close, "policy", policy.aclose)
+            resources.breakers.append(policy.breaker)
+            player = Player(job, policy, pool, telemetry)
         grading = Grading(job.all_graders, resources)
         stack.push_async_callback(close, "graders", grading.aclose)
         await grading.start()
@@ -67,20 +73,12 @@ async def open_components(job: JobConfig, telemetry: Telemetry) -> AsyncIterator
         for config in job.feedback:
             sinks.append((config, sink := config.build(telemetry.secrets)))
             stack.push_async_callback(close, config.label, sink.aclose)
-        yield Components(
-            policy,
-            pool,
-            player,
-            grading,
-            sinks,
-            resources.breakers,
-            await _with_tasks(job, environment, telemetry),
-        )
+        if job.tasks.from_environment:
+            job = await _with_tasks(job, resources.environment, telemetry)
+        yield Components(player, grading, sinks, resources.breakers, job)
 
 
-async def _with_tasks(job: JobConfig, environment: Environment, telemetry: Telemetry) -> JobConfig:
-    if not job.tasks.from_environment:
-        return job
+async def _with_tasks(job: JobConfig, environment: Environment | None, telemetry: Telemetry) -> JobConfig:
     if not isinstance(environment, TaskSource):
         raise ConfigError(f"tasks.from_environment: the {job.environment.type} environment lists no tasks")
     try:

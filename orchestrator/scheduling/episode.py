@@ -4,8 +4,6 @@ A step is never repeated on a session. After an environment's fault the session 
 whole episode is played again.
 """
 
-import asyncio
-import random
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -16,7 +14,7 @@ from orchestrator.environments.pool import SessionPool
 from orchestrator.errors import Fault, Refused, StopRun
 from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.deadlines import Allowance, timed
-from orchestrator.scheduling.limits import backoff
+from orchestrator.scheduling.retrying import back_off
 from orchestrator.telemetry.stats import Telemetry
 from orchestrator.types import Failure, Message, Reply, Step, StopReason, Task, Trajectory, Turn
 
@@ -39,8 +37,8 @@ class Player:
         self, job: JobConfig, policy: GuardedPolicy, pool: SessionPool, telemetry: Telemetry
     ) -> None:
         self._job = job
-        self._policy = policy
-        self._pool = pool
+        self.policy = policy
+        self.pool = pool
         self._telemetry = telemetry
         self._stage = telemetry.stage("environment")
         self._instant = job.environment.type == "chat"
@@ -50,11 +48,11 @@ class Player:
         failures = free_resets = 0
         while True:
             trajectory = Trajectory(task=task, messages=[dict(message) for message in task.messages])
-            session = await self._pool.acquire()
+            session = await self.pool.acquire()
             try:
                 await self._episode(session, trajectory)
             except BaseException as error:
-                self._pool.discard(session)
+                self.pool.discard(session)
                 trajectory.stop_reason = None
                 if isinstance(error, _PolicyFault):
                     return trajectory, self._failure("policy", error.fault)
@@ -62,7 +60,7 @@ class Player:
                     raise
                 fault = error
             else:
-                self._pool.release(session)
+                self.pool.release(session)
                 return trajectory, None
             finally:
                 for message in trajectory.messages:
@@ -73,7 +71,7 @@ class Player:
                 failures += 1
             if isinstance(fault, Refused) or failures >= self._job.rollout_attempts:
                 return trajectory, self._failure("environment", fault)
-            await self._back_off(fault, failures)
+            await back_off(self._stage, fault, failures)
 
     async def _episode(self, session: Session, trajectory: Trajectory) -> None:
         messages, turns = trajectory.messages, trajectory.turns
@@ -106,7 +104,7 @@ class Player:
 
     async def _reply(self, trajectory: Trajectory, allowance: Allowance) -> Reply:
         try:
-            reply = await self._policy.generate(trajectory.messages, trajectory.tools, allowance)
+            reply = await self.policy.generate(trajectory.messages, trajectory.tools, allowance)
         except StopRun:
             raise
         except Fault as fault:
@@ -114,14 +112,6 @@ class Player:
         self._telemetry.prompt_tokens += reply.prompt_tokens
         self._telemetry.completion_tokens += reply.completion_tokens
         return reply
-
-    async def _back_off(self, fault: Fault, failures: int) -> None:
-        self._stage.retry(fault)
-        self._stage.retrying += 1
-        try:
-            await asyncio.sleep(max(backoff(failures, random.random), getattr(fault, "after_s", None) or 0))
-        finally:
-            self._stage.retrying -= 1
 
     def _failure(self, stage: str, fault: Fault) -> Failure:
         self._telemetry.stage(stage).note("rollout failed", fault)

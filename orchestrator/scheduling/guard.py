@@ -5,7 +5,6 @@ that is its own doing; an outage is never charged to it.
 """
 
 import asyncio
-import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -15,7 +14,8 @@ from orchestrator.errors import Fault, RetryLater, StopRun
 from orchestrator.scheduling.breaker import Breaker
 from orchestrator.scheduling.deadlines import Allowance, timed
 from orchestrator.scheduling.gates import RateGate, Slots
-from orchestrator.scheduling.limits import AdaptiveLimit, backoff
+from orchestrator.scheduling.limits import AdaptiveLimit
+from orchestrator.scheduling.retrying import back_off
 from orchestrator.telemetry.stats import Stage
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Guard:
                     failures += 1
                 if failures >= self._limits.max_attempts:
                     raise Fault(f"{fault} (tried {failures + forgiven} times)", kind=fault.kind) from None
-                await self._back_off(fault, failures)
+                await back_off(self._stage, fault, max(failures, 1))
 
     def refund(self, tokens: float) -> None:
         if self._tokens is not None:
@@ -143,14 +143,6 @@ class Guard:
         self._asked_to_wait += 1
         if self._asked_to_wait > 1:
             self._paused_until = max(self._paused_until, time.monotonic() + fault.after_s)
-
-    async def _back_off(self, fault: RetryLater, failures: int) -> None:
-        self._stage.retry(fault)
-        self._stage.retrying += 1
-        try:
-            await asyncio.sleep(max(backoff(max(failures, 1), random.random), fault.after_s or 0))
-        finally:
-            self._stage.retrying -= 1
 
     async def _send_probe(self) -> None:
         assert self._probe is not None

@@ -32,9 +32,9 @@ class Run:
         telemetry.outcomes = Counter(scored=so_far.scored, failed=so_far.failed, cancelled=so_far.cancelled)
         telemetry.failures = Counter({(f.stage, f.kind): f.count for f in so_far.failures})
         telemetry.reward_total = (so_far.mean_reward or 0.0) * so_far.scored
-        self._budget = FailureBudget(
-            job.max_failure_rate, so_far.planned, so_far.failed, job.rollouts_per_task
-        )
+        # A regrade wastes no task by going on.
+        rate = job.max_failure_rate if components.player else 1.0
+        self._budget = FailureBudget(rate, so_far.planned, so_far.failed, job.rollouts_per_task)
         self._writer = Writer(ledger, telemetry, job.concurrency, self._committed)
         self.scheduler = Scheduler(job, components, ledger, self._writer, telemetry, self.stop)
         self._dispatchers = [
