@@ -31,8 +31,7 @@ _CAPPED_WAITS = 20
 class Servers:
     def __init__(self, config: HttpConfig, token: str | None) -> None:
         self._config = config
-        servers = (Server(url, token) for url in dict.fromkeys(url.rstrip("/") for url in config.url))
-        self.all = list(servers)
+        self.all = [Server(url, token) for url in dict.fromkeys(config.url)]
         self._check_s = min(_BRIEF_CHECK_S if self.all[1:] else net.CONNECT_TIMEOUT_S, config.timeout_s / 4)
         self._line = asyncio.Lock()
         self._waiting = 0
@@ -40,6 +39,7 @@ class Servers:
         self._refusal = ""
         self._not_before = 0.0
         self._refused_since: float | None = None
+        self._last_refused = 0.0
         self._cap, self._capped_until = 0, 0.0
         self._playing = 0
 
@@ -110,11 +110,13 @@ class Servers:
         return RetryLater(self._refusal, kind="connection")
 
     def _stop_if_hopeless(self) -> None:
-        now = time.monotonic()
-        if self._playing or self._refused_since is None:
+        now, last = time.monotonic(), self._last_refused
+        self._last_refused = now
+        # A refusal long after the last belongs to a later run of the same engine.
+        afresh = now - last > self._config.outage_s + _LONGEST_GAP_S
+        if self._playing or self._refused_since is None or afresh:
             self._refused_since = None if self._playing else now
         elif (waited := now - self._refused_since) >= self._config.outage_s:
-            self._refused_since = None
             advice = "Check the environment, or raise environment.outage_s to wait longer."
             raise StopRun(
                 f"no episode could start for {waited:.0f} s: {self._refusal}. {advice}", kind="outage"

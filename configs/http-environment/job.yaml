@@ -1,0 +1,13 @@
+# An environment behind plain HTTP routes, with its servers started and stopped for you. Runs as it is.
+tasks: {from_environment: true}   # what the server lists at /tasks
+rollouts_per_task: 8
+policy: {type: simulated}         # for a model: {type: openai, base_url: "http://127.0.0.1:8000/v1", model: NAME}
+environment:
+  type: http
+  server:                         # for servers that you run yourself: url: "http://127.0.0.1:8001"
+    command: python3 server.py {port}
+    min: 1
+    max: 3
+    sessions: 8                   # on each replica
+graders:
+  - {type: episode}               # /grader, on the replica that played the episode
