@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import ConfigError, Refused, RetryLater, StopRun
 from orchestrator.types import (
+    Batch,
+    BatchStats,
     EarlierScore,
     Event,
     Failure,
+    Group,
     Message,
     Outcome,
     Reply,
@@ -29,10 +32,13 @@ if TYPE_CHECKING:
     from orchestrator.ledger.reader import read_rollouts
 
 __all__ = [
+    "Batch",
+    "BatchStats",
     "ConfigError",
     "EarlierScore",
     "Event",
     "Failure",
+    "Group",
     "Message",
     "Orchestrator",
     "Outcome",

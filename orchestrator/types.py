@@ -84,6 +84,8 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
 
     message: int
     """Index of the reply in `Trajectory.messages`."""
+    policy_version: int | None = None
+    """As the trainer had stated it when the call was sent."""
     reasoning: str | None = None
     reward: float | None = None
     info: dict[str, Any] = {}
@@ -178,6 +180,50 @@ class Rollout(Struct, kw_only=True):
     seconds: float = 0.0
     earlier: list[EarlierScore] = []
     """Oldest first."""
+    policy_version: int | None = None
+    """The oldest that wrote one of its turns."""
+    advantage: float | None = None
+    """Set in a `Batch`, for a scored rollout."""
+
+
+class Group(Struct):
+    """Rollouts of one task that a trainer compares with each other. Failed ones are included, unscored."""
+
+    task: Task
+    rollouts: list[Rollout]
+
+
+class BatchStats(Struct, kw_only=True):
+    """Means are over the scored rollouts, and None if there is none."""
+
+    rollouts: int
+    scored: int
+    mean_reward: float | None
+    reward_std: float | None
+    uniform_groups: int
+    """Groups whose rewards are all equal, and so teach nothing."""
+    mean_staleness: float | None
+    max_staleness: int
+    prompt_tokens: int
+    completion_tokens: int
+    waited_s: float
+
+
+class Batch(Struct, kw_only=True):
+    """What one phase hands to a trainer."""
+
+    step: str
+    policy_version: int
+    groups: list[Group]
+    stats: BatchStats
+    dropped: dict[str, int] = {}
+    """Groups that were left out, by reason."""
+    short: str | None = None
+    """Why there are fewer groups than were asked for."""
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [rollout for group in self.groups for rollout in group.rollouts]
 
 
 def rollout_id(variant: str, task_id: str, sample: int) -> str:

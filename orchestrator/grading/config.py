@@ -20,7 +20,7 @@ from orchestrator.grading.answers.config import (
 from orchestrator.grading.base import GraderSection, InlineGrader, Resources, StagedGrader
 from orchestrator.grading.environment import EnvironmentReward
 from orchestrator.grading.judge.config import JudgeConfig
-from orchestrator.scheduling.guard import CallLimits
+from orchestrator.scheduling.throttle import CallLimits
 from orchestrator.types import Task
 
 

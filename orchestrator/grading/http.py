@@ -13,6 +13,7 @@ from orchestrator.grading.base import Resources
 from orchestrator.grading.config import HttpGraderConfig
 from orchestrator.grading.scores import as_score
 from orchestrator.scheduling.guard import Guard
+from orchestrator.scheduling.throttle import Throttle
 from orchestrator.types import Score, Trajectory
 
 BROKEN_AFTER_TASKS = 5
@@ -30,7 +31,7 @@ class HttpGrader:
             token = resources.telemetry.secrets.read(config.token_env, needed_by="a grader's token_env") or ""
             headers["Authorization"] = token if " " in token else f"Bearer {token}"
         stage = resources.telemetry.stage("http_grader", config.label)
-        self._guard = Guard(config, stage, resources.concurrency, self._probe)
+        self._guard = Guard(config, Throttle(config, stage, resources.concurrency), self._probe)
         resources.breakers.append(self._guard.breaker)
         self._http = net.client(config.url, headers)
         self._pending: dict[object, bytes] = {}

@@ -7,7 +7,8 @@ from typing import Any
 
 from orchestrator import codec
 from orchestrator.ledger import files
-from orchestrator.ledger.records import FINAL, Key, decode_scores, decode_task, decode_trajectory
+from orchestrator.ledger.bodies import decode_trajectory
+from orchestrator.ledger.records import FINAL, Key, decode_scores, decode_task
 from orchestrator.types import EarlierScore, Failure, Outcome, Rollout, rollout_id
 
 START = Key(0, 0, -1)

@@ -1,13 +1,13 @@
 """What goes into the ledger and comes out of it."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from orchestrator import codec
 from orchestrator.secrets import Secrets
-from orchestrator.types import Message, Rollout, Score, StopReason, Task, Trajectory, Turn
+from orchestrator.types import Rollout, Score, Task
 
 PENDING = "pending"
 PLAYED = "played"
@@ -86,28 +86,8 @@ class Ack(NamedTuple):
     error: str | None = None
 
 
-class _Body(msgspec.Struct, omit_defaults=True):
-    messages: list[Message]
-    turns: list[Turn]
-    stop_reason: StopReason | None
-    state: Any = None
-    tools: list[dict[str, Any]] = []
-
-
 decode_task = msgspec.json.Decoder(Task).decode
 decode_scores = msgspec.json.Decoder(dict[str, Score]).decode
-_decode_body = msgspec.json.Decoder(_Body).decode
-
-
-def encode_trajectory(trajectory: Trajectory, secrets: Secrets) -> bytes:
-    body = _Body(
-        trajectory.messages, trajectory.turns, trajectory.stop_reason, trajectory.state, trajectory.tools
-    )
-    return secrets.mask_json(codec.dumps(body))
-
-
-def decode_trajectory(data: bytes, task: Task) -> Trajectory:
-    return Trajectory(task=task, **msgspec.structs.asdict(_decode_body(data)))
 
 
 def row_for(assignment: Assignment, rollout: Rollout, secrets: Secrets, status: str | None = None) -> Row:

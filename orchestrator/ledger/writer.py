@@ -66,7 +66,7 @@ class Ledger:
             self._thread.close()
 
 
-class Batch:
+class Commit:
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.acks: list[tuple[Ack, Callable[[], None]]] = []
@@ -87,13 +87,13 @@ class Writer:
         rows = self._stage.capacity = max(2 * concurrency, FEWEST_WAITING_ROWS)
         self._room = Slots(rows, self._stage, "disk")
         self._bytes_per_row = MOST_WAITING_BYTES // rows
-        self._next = Batch()
-        self._latest = Batch()
+        self._next = Commit()
+        self._latest = Commit()
         self._latest.committed.set()
         self._wake = asyncio.Event()
         self._finishing = False
 
-    async def put(self, *records: Record) -> Batch:
+    async def put(self, *records: Record) -> Commit:
         """Waits for room, not for the commit. The records share one transaction."""
         await self._room.acquire()
         self._room.used += sum(map(self._weight, records)) - 1
@@ -123,7 +123,7 @@ class Writer:
                 self._wake.clear()
                 await self._wake.wait()
                 continue
-            batch, self._next = self._next, Batch()
+            batch, self._next = self._next, Commit()
             accepted = await self._commit(batch)
             self._on_commit(accepted)
             for _, then in batch.acks:
@@ -131,7 +131,7 @@ class Writer:
             batch.committed.set()
             self._room.release(sum(map(self._weight, batch.records)))
 
-    async def _commit(self, batch: Batch) -> Sequence[Record]:
+    async def _commit(self, batch: Commit) -> Sequence[Record]:
         stage, began = self._stage, time.monotonic()
         stage.queued -= len(batch.records)
         stage.in_flight = len(batch.records)

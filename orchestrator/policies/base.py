@@ -4,17 +4,29 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from orchestrator.config.base import Positive
-from orchestrator.scheduling.guard import CallLimits
+from orchestrator.scheduling.deadlines import Allowance
+from orchestrator.scheduling.throttle import CallLimits
 from orchestrator.secrets import Secrets
 from orchestrator.types import Message, Reply
 
 Tools = Sequence[dict[str, Any]]
 
 
+class Episode:
+    """What lasts from one call of an episode to the next."""
+
+    __slots__ = ("allowance", "policy_version")
+
+    def __init__(self, allowance: Allowance | None = None) -> None:
+        self.allowance = allowance
+        self.policy_version: int | None = None
+        """At the moment the latest call was sent."""
+
+
 class Policy(Protocol):
     """Makes one try. Deadlines, limits and retries are the caller's."""
 
-    async def generate(self, messages: list[Message], tools: Tools) -> Reply: ...
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply: ...
 
     async def aclose(self) -> None: ...
 
@@ -33,6 +45,11 @@ class PolicySection(CallLimits):
     @property
     def simulated(self) -> bool:
         return False
+
+    @property
+    def endpoint(self) -> object:
+        """Variants whose endpoints are equal share its limits."""
+        return self.type
 
     @property
     def max_tokens(self) -> int | None:

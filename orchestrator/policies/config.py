@@ -62,6 +62,10 @@ class OpenAIConfig(PolicySection):
         return self.model == "simulated"
 
     @property
+    def endpoint(self) -> object:
+        return self.base_url.rstrip("/")
+
+    @property
     def max_tokens(self) -> int | None:
         limits = (self.sampling.get(key) for key in TOKEN_LIMIT_KEYS)
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -76,6 +80,10 @@ class PythonPolicyConfig(PolicySection):
     type: Literal["python"]
     target: Target
     args: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def endpoint(self) -> object:
+        return self.target
 
     def build(self, secrets: Secrets) -> Policy:
         from orchestrator.policies.python import PythonPolicy

@@ -2,12 +2,14 @@
 
 import asyncio
 import typing
+from collections.abc import Awaitable
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.policies.base import PolicySection, RemotePolicy, Tools
-from orchestrator.scheduling.deadlines import Allowance
+from orchestrator.policies.base import Episode, PolicySection, RemotePolicy, Tools
 from orchestrator.scheduling.guard import Guard
-from orchestrator.telemetry.stats import Stage, Telemetry
+from orchestrator.scheduling.throttle import Throttle
+from orchestrator.scheduling.weights import Weights
+from orchestrator.secrets import Secrets
 from orchestrator.types import Message, Reply, text_of
 
 _CHARS_PER_TOKEN = 4
@@ -15,27 +17,29 @@ _FIRST_GUESS = 512
 
 
 class GuardedPolicy:
-    def __init__(self, config: PolicySection, telemetry: Telemetry, stage: Stage, concurrency: int) -> None:
-        self._config = config
-        self._policy = config.build(telemetry.secrets)
+    def __init__(
+        self, config: PolicySection, secrets: Secrets, throttle: Throttle, weights: Weights | None = None
+    ) -> None:
+        self._policy = config.build(secrets)
+        self._token_gate = throttle.tokens
+        self._weights = weights or Weights()
         self.remote = typing.cast(RemotePolicy, self._policy) if hasattr(self._policy, "probe") else None
-        probe = self.remote.probe if self.remote else None
-        self._guard = Guard(config, stage, concurrency, probe, config.tokens_per_minute)
+        self._guard = Guard(config, throttle, self.remote.probe if self.remote else None, self._weights)
         self.breaker = self._guard.breaker
         self._reply_tokens = float(config.max_tokens or _FIRST_GUESS)
         self._replies = 0
         self._settings_check = asyncio.Lock()
 
-    async def generate(
-        self, messages: list[Message], tools: Tools = (), allowance: Allowance | None = None
-    ) -> Reply:
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
+        def send() -> Awaitable[Reply]:
+            episode.policy_version = self._weights.version
+            return self._policy.generate(messages, tools, episode)
+
         estimate = 0.0
-        if self._config.tokens_per_minute:
+        if self._token_gate is not None:
             estimate = sum(len(text_of(m)) for m in messages) / _CHARS_PER_TOKEN + self._reply_tokens
         try:
-            reply = await self._guard.call(
-                lambda: self._policy.generate(messages, tools), allowance, estimate
-            )
+            reply = await self._guard.call(send, episode.allowance, estimate)
         except Refused as fault:
             if fault.kind == "bad_request":
                 await self._check_settings()
@@ -50,8 +54,8 @@ class GuardedPolicy:
 
     def _settle(self, estimate: float, reply: Reply) -> None:
         written = reply.completion_tokens or len(reply.text) / _CHARS_PER_TOKEN
-        if reply.prompt_tokens:
-            self._guard.refund(estimate - reply.prompt_tokens - written)
+        if reply.prompt_tokens and self._token_gate is not None:
+            self._token_gate.give(estimate - reply.prompt_tokens - written)
         self._replies += 1
         self._reply_tokens += (written - self._reply_tokens) / min(self._replies, 20)
 

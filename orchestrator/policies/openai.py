@@ -7,7 +7,7 @@ from yarl import URL
 
 from orchestrator import codec, net
 from orchestrator.errors import Refused, RetryLater
-from orchestrator.policies.base import Tools
+from orchestrator.policies.base import Episode, Tools
 from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, TOKEN_LIMIT_KEYS, OpenAIConfig
 from orchestrator.policies.openai_errors import classify
 from orchestrator.policies.openai_stream import read_stream
@@ -37,7 +37,7 @@ class OpenAIPolicy:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._http = net.client(config.base_url, headers)
 
-    async def generate(self, messages: list[Message], tools: Tools) -> Reply:
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
         body = {**self._body, "messages": [m if len(m) == 2 else _for_the_wire(m) for m in messages]}
         if tools:
             body["tools"] = tools

@@ -7,7 +7,7 @@ import msgspec
 
 from orchestrator import plugins
 from orchestrator.errors import Refused
-from orchestrator.policies.base import Tools
+from orchestrator.policies.base import Episode, Tools
 from orchestrator.types import Message, Reply
 
 
@@ -20,7 +20,7 @@ class PythonPolicy:
         self._threads = plugins.Threads()
         self._call = self._threads.wrap(function)
 
-    async def generate(self, messages: list[Message], tools: Tools) -> Reply:
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
         # Copies, so that a policy which edits its prompt does not rewrite the trajectory.
         prompt = [dict(message) for message in messages]
         reply = await (self._call(prompt, tools=tools) if tools and self._takes_tools else self._call(prompt))

@@ -17,6 +17,7 @@ from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.breaker import Breaker
 from orchestrator.scheduling.deadlines import timed
 from orchestrator.scheduling.episode import Player
+from orchestrator.scheduling.throttle import Throttle
 from orchestrator.telemetry.stats import Telemetry
 
 CLOSE_TIMEOUT_S = 20.0
@@ -62,7 +63,13 @@ async def open_components(
         if plays and resources.environment is not None:
             pool = SessionPool(resources.environment, job.environment, telemetry, job.concurrency)
             stack.push_async_callback(close, "sessions", pool.aclose)
-            policy = GuardedPolicy(job.policy, telemetry, telemetry.stage("policy"), job.concurrency)
+            policy = GuardedPolicy(
+                job.policy,
+                telemetry.secrets,
+                Throttle(
+                    job.policy, telemetry.stage("policy"), job.concurrency, job.policy.tokens_per_minute
+                ),
+            )
             stack.push_async_callback(close, "policy", policy.aclose)
             resources.breakers.append(policy.breaker)
             player = Player(job, policy, pool, telemetry)

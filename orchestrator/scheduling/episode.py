@@ -12,6 +12,7 @@ from orchestrator.config.job import JobConfig
 from orchestrator.environments.base import Session
 from orchestrator.environments.pool import SessionPool
 from orchestrator.errors import Fault, Refused, StopRun
+from orchestrator.policies.base import Episode
 from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.deadlines import Allowance, timed
 from orchestrator.scheduling.retrying import back_off
@@ -76,6 +77,7 @@ class Player:
     async def _episode(self, session: Session, trajectory: Trajectory) -> None:
         messages, turns = trajectory.messages, trajectory.turns
         allowance = Allowance(self._job.rollout_timeout_s)
+        episode = Episode(allowance)
         step = await self._ask(session.reset(trajectory.task), allowance)
         trajectory.tools = step.tools
         _show_first(messages, step)
@@ -85,9 +87,9 @@ class Player:
                 break
             if not messages:
                 raise Refused("the task has no prompt and the reset gave no observation", kind="no_prompt")
-            reply = await self._reply(trajectory, allowance)
+            reply = await self._reply(trajectory, episode)
             if reply.stop is not StopReason.CONTEXT_OVERFLOW:
-                turns.append(_record(messages, reply))
+                turns.append(_record(messages, reply, episode))
             if reply.stop is not None:
                 trajectory.stop_reason = reply.stop
                 break
@@ -102,9 +104,9 @@ class Player:
         # A deadline costs a timer, which would be most of the work of an environment that cannot wait.
         return call if self._instant else timed(call, self._stage, self._job.environment.timeout_s, allowance)
 
-    async def _reply(self, trajectory: Trajectory, allowance: Allowance) -> Reply:
+    async def _reply(self, trajectory: Trajectory, episode: Episode) -> Reply:
         try:
-            reply = await self.policy.generate(trajectory.messages, trajectory.tools, allowance)
+            reply = await self.policy.generate(trajectory.messages, trajectory.tools, episode)
         except StopRun:
             raise
         except Fault as fault:
@@ -118,7 +120,7 @@ class Player:
         return Failure(stage, fault.kind, self._telemetry.message(fault))
 
 
-def _record(messages: list[Message], reply: Reply) -> Turn:
+def _record(messages: list[Message], reply: Reply, episode: Episode) -> Turn:
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.tool_calls:
         reply.tool_calls = [
@@ -128,6 +130,7 @@ def _record(messages: list[Message], reply: Reply) -> Turn:
     messages.append(message)
     return Turn(
         message=len(messages) - 1,
+        policy_version=episode.policy_version,
         reasoning=reply.reasoning,
         prompt_tokens=reply.prompt_tokens,
         completion_tokens=reply.completion_tokens,

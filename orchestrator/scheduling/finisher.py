@@ -11,9 +11,9 @@ from typing import Any
 from orchestrator.config.job import JobConfig
 from orchestrator.errors import StopRun
 from orchestrator.grading.stage import Grading, Verdict
-from orchestrator.ledger import records, store
+from orchestrator.ledger import bodies, records, store
 from orchestrator.ledger.records import GRADED, PLAYED, Assignment, Record
-from orchestrator.ledger.writer import Batch, Ledger, Writer
+from orchestrator.ledger.writer import Commit, Ledger, Writer
 from orchestrator.scheduling.cancellation import Cancellations
 from orchestrator.scheduling.gates import Slots
 from orchestrator.telemetry.stats import Telemetry
@@ -63,7 +63,7 @@ class Finisher:
             await self._join_group(assignment, rollout)
             return
         body, rollout.seconds = await self._ledger.call(store.played, self._ledger.db, assignment.key)
-        rollout.trajectory = records.decode_trajectory(body, rollout.task)
+        rollout.trajectory = bodies.decode_trajectory(body, rollout.task)
         await self._room.acquire()
         self._spawn(self._grade(assignment, rollout, None))
 
@@ -79,7 +79,7 @@ class Finisher:
         # Closed here in case the task is cancelled before it starts.
         self._tasks.create_task(holding_room()).add_done_callback(lambda _: work.close())
 
-    async def _grade(self, assignment: Assignment, rollout: Rollout, stored: Batch | None) -> None:
+    async def _grade(self, assignment: Assignment, rollout: Rollout, stored: Commit | None) -> None:
         status = None
         async with self._cancellations.scope(rollout.id) as scope:
             if stored is not None:
@@ -147,7 +147,7 @@ class Finisher:
             variant=sibling.variant,
             status=Outcome.CANCELLED,
             scores=records.decode_scores(member.scores or "{}"),
-            trajectory=records.decode_trajectory(member.body, sibling.task),
+            trajectory=bodies.decode_trajectory(member.body, sibling.task),
             seconds=member.seconds,
         )
 

@@ -4,24 +4,19 @@ Each try spends from the rate limits. A call either returns, raises `StopRun`, o
 that is its own doing; an outage is never charged to it.
 """
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from orchestrator.config.base import Count, Positive, Section
 from orchestrator.errors import Fault, RetryLater, StopRun
 from orchestrator.scheduling.breaker import Breaker
 from orchestrator.scheduling.deadlines import Allowance, timed
-from orchestrator.scheduling.gates import RateGate, Slots
-from orchestrator.scheduling.limits import AdaptiveLimit
 from orchestrator.scheduling.retrying import back_off
-from orchestrator.telemetry.stats import Stage
+from orchestrator.scheduling.throttle import CallLimits, Throttle
+from orchestrator.scheduling.weights import Weights
 
 T = TypeVar("T")
 
-# Providers enforce a limit a minute over shorter spans too, so a minute's worth must not go at once.
-BURST_S = 1.0
 # Bounds the tries that are forgiven, or a flapping server could keep a call alive for ever.
 MAX_FORGIVEN = 50
 # A server that has never taken a connection is more often a wrong URL than an outage.
@@ -29,43 +24,25 @@ FIRST_CONTACT_S = 10.0
 PROBE_TIMEOUT_S = 60.0
 
 
-class CallLimits(Section):
-    timeout_s: Positive = 600
-    max_attempts: Count = 8
-    outage_s: Positive = 300
-    max_concurrency: Count | None = None
-    requests_per_minute: Positive | None = None
-
-    operational = frozenset(
-        {"timeout_s", "max_attempts", "outage_s", "max_concurrency", "requests_per_minute"}
-    )
-
-
 class Guard:
     def __init__(
         self,
         limits: CallLimits,
-        stage: Stage,
-        concurrency: int,
+        throttle: Throttle,
         probe: Callable[[], Awaitable[object]] | None = None,
-        tokens_per_minute: float | None = None,
+        weights: Weights | None = None,
     ) -> None:
         self._limits = limits
-        self._stage = stage
+        self._throttle = throttle
+        self._stage = throttle.stage
         self._probe = probe
-        self._adaptive = AdaptiveLimit(min(concurrency, limits.max_concurrency or concurrency))
-        self._slots = Slots(self._adaptive.limit, stage, "max_concurrency")
-        self._requests = self._gate(limits.requests_per_minute, "requests_per_minute")
-        self._tokens = self._gate(tokens_per_minute, "tokens_per_minute")
-        self.breaker = Breaker(self._send_probe, stage, self._patience)
-        self._asked_to_wait = 0
-        self._paused_until = 0.0
-        stage.capacity = self._adaptive.limit
+        self._weights = weights or Weights()
+        self.breaker = Breaker(self._send_probe, self._stage, self._patience)
 
     async def call(
         self, send: Callable[[], Awaitable[T]], allowance: Allowance | None = None, tokens: float = 0
     ) -> T:
-        """`tokens` is an estimate, to be corrected with `refund` once the true count is known."""
+        """`tokens` is an estimate, to be corrected at the throttle once the true count is known."""
         breaker, failures, forgiven = self.breaker, 0, 0
         while True:
             successes, outages = breaker.successes, breaker.outages
@@ -90,63 +67,50 @@ class Guard:
                     raise Fault(f"{fault} (tried {failures + forgiven} times)", kind=fault.kind) from None
                 await back_off(self._stage, fault, max(failures, 1))
 
-    def refund(self, tokens: float) -> None:
-        if self._tokens is not None:
-            self._tokens.give(tokens)
-
     async def aclose(self) -> None:
         await self.breaker.aclose()
 
     async def _try(self, send: Callable[[], Awaitable[T]], allowance: Allowance | None, tokens: float) -> T:
-        await self._slots.acquire()
+        throttle, weights = self._throttle, self._weights
+        await (
+            self.breaker.passable()
+        )  # before taking a slot, which others on this endpoint may be able to use
+        await throttle.slots.acquire()
         try:
             await self.breaker.passable()
-            if self._paused_until or self._requests or self._tokens:
-                await self._take_turn(tokens)
-            epoch = self._adaptive.epoch
-            self._adaptive.sent(self._slots.used)
+            if throttle.may_delay:
+                await throttle.take_turn(tokens)
+            if weights.paused:
+                await weights.passable(self._stage)
+            epoch = throttle.adaptive.epoch
+            throttle.adaptive.sent(throttle.slots.used)
+            weights.call_began()
             try:
                 result = await timed(send(), self._stage, self._limits.timeout_s, allowance)
             except RetryLater as fault:
                 if fault.overload:
-                    self._adaptive.refused(epoch, time.monotonic())
+                    throttle.adaptive.refused(epoch, time.monotonic())
                 raise
-            self._asked_to_wait = 0
-            self._adaptive.answered()
+            finally:
+                weights.call_ended()
+            throttle.answered()
             self.breaker.succeeded()
             return result
         finally:
-            self._slots.size = self._stage.capacity = self._adaptive.limit
-            self._slots.release()
-
-    async def _take_turn(self, tokens: float) -> None:
-        while True:
-            while (wait := self._paused_until - time.monotonic()) > 0:
-                with self._stage.held_by("retry_after"):
-                    await asyncio.sleep(wait)
-            self._paused_until = 0.0
-            if self._tokens is not None and tokens:
-                await self._tokens.take(tokens)
-            if self._requests is not None:
-                await self._requests.take()
-            if not self._paused_until:
-                return
+            throttle.release()
 
     def _heed(self, fault: RetryLater) -> None:
-        if fault.after_s is None:
-            return
-        if fault.after_s > self._limits.outage_s:
+        if (fault.after_s or 0) > self._limits.outage_s:
             reason = StopRun(f"{fault}. It asks for a wait of {fault.after_s:.0f} s, longer than outage_s.")
             self.breaker.stop(reason)
             raise reason
-        # One such answer delays its own call. Two with no success between them are meant for us all.
-        self._asked_to_wait += 1
-        if self._asked_to_wait > 1:
-            self._paused_until = max(self._paused_until, time.monotonic() + fault.after_s)
+        self._throttle.heed(fault)
 
     async def _send_probe(self) -> None:
         assert self._probe is not None
-        await self._take_turn(0)
+        await self._throttle.take_turn(0)
+        if self._weights.paused:
+            await self._weights.passable(self._stage)
         try:
             await timed(self._probe(), self._stage, min(self._limits.timeout_s, PROBE_TIMEOUT_S))
         except RetryLater as fault:
@@ -158,6 +122,3 @@ class Guard:
         if unreached and "outage_s" not in self._limits.model_fields_set:
             return FIRST_CONTACT_S
         return self._limits.outage_s
-
-    def _gate(self, per_minute: float | None, name: str) -> RateGate | None:
-        return RateGate(per_minute / 60, BURST_S, self._stage, name) if per_minute else None

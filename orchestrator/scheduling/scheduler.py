@@ -12,7 +12,7 @@ import structlog
 
 from orchestrator.config.job import JobConfig
 from orchestrator.errors import Fault, StopRun
-from orchestrator.ledger import records, store
+from orchestrator.ledger import bodies, records, store
 from orchestrator.ledger.plan import VARIANT
 from orchestrator.ledger.records import PENDING, Assignment
 from orchestrator.ledger.store import Page
@@ -124,7 +124,7 @@ class Scheduler:
             return None
         try:
             assert rollout.trajectory is not None
-            body = records.encode_trajectory(rollout.trajectory, self._secrets)
+            body = bodies.encode_trajectory(rollout.trajectory, self._secrets)
         except ValueError as error:
             rollout.trajectory, rollout.error = None, Failure("ledger", "unstorable", str(error))
         if rollout.error is None:

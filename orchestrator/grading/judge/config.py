@@ -8,7 +8,7 @@ from orchestrator.config.base import NotBoolean, Positive, Url, Variable, bad_ke
 from orchestrator.errors import Refused
 from orchestrator.grading.base import GraderSection, Resources, StagedGrader
 from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, OpenAIConfig
-from orchestrator.scheduling.guard import CallLimits
+from orchestrator.scheduling.throttle import CallLimits
 from orchestrator.types import Task
 
 _Number = Annotated[float, NotBoolean]

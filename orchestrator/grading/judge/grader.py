@@ -7,7 +7,9 @@ from orchestrator.grading.judge.config import JudgeConfig
 from orchestrator.grading.judge.prompt import Question
 from orchestrator.grading.judge.rubric import render_rubric
 from orchestrator.grading.scores import as_score
+from orchestrator.policies.base import Episode
 from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.scheduling.throttle import Throttle
 from orchestrator.types import Score, StopReason, Trajectory
 
 ASKS = 3
@@ -19,7 +21,9 @@ class Judge:
         self._secrets = resources.telemetry.secrets
         self._stage = resources.telemetry.stage("judge", config.label)
         self._model = GuardedPolicy(
-            config.as_policy(), resources.telemetry, self._stage, resources.concurrency
+            config.as_policy(),
+            self._secrets,
+            Throttle(config, self._stage, resources.concurrency, config.tokens_per_minute),
         )
         resources.breakers.append(self._model.breaker)
 
@@ -32,7 +36,7 @@ class Judge:
         )
         complaint, asked = None, 0
         while True:
-            reply = await self._model.generate(question.messages(complaint))
+            reply = await self._model.generate(question.messages(complaint), (), Episode())
             if reply.stop is StopReason.CONTEXT_OVERFLOW:
                 raise Refused(
                     "the transcript does not fit the judge's context. Use a judge with a longer one.",
