@@ -40,6 +40,12 @@ class Refused(Fault):
     default_kind = "refused"
 
 
+class Replay(Fault):
+    """The call must not be repeated, but the episode may be played again from its start."""
+
+    default_kind = "broken_episode"
+
+
 class StopRun(Fault):
     """No call can work until someone acts. The run stops, and unfinished rollouts stay pending."""
 

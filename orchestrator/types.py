@@ -26,6 +26,8 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     reset: dict[str, Any] | None = None
     row: dict[str, Any] = {}
     """Every column of the row."""
+    context: dict[str, Any] = {}
+    """From whoever submitted the task: where its results go. Each `Event` carries it."""
 
     @property
     def prompt(self) -> str:
@@ -151,6 +153,8 @@ class Event(Struct, kw_only=True):
     status: Outcome
     reward: float | None = None
     turn_rewards: list[float] | None = None
+    context: dict[str, Any] = {}
+    """The task's."""
 
 
 class EarlierScore(Struct):

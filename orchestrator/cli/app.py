@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.dashscope.commands import app as dashscope
 from orchestrator.errors import ConfigError
 from orchestrator.types import Outcome
 
@@ -166,6 +167,7 @@ def export(
 
 
 app.add_typer(feedback, name="feedback")
+app.add_typer(dashscope, name="dashscope")
 
 
 @feedback.command("list")
@@ -184,9 +186,9 @@ def retry_feedback(folder: RunDir) -> None:
     raise typer.Exit(retry_undelivered(folder))
 
 
-def main() -> None:
+def main(commands: typer.Typer = app, name: str = "rollout") -> None:
     try:
-        app(prog_name="rollout")
+        commands(prog_name=name)
     except ConfigError as error:
         from orchestrator.cli.text import printable
 

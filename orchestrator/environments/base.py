@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 from orchestrator.config.base import Count, Positive, Section
 from orchestrator.errors import RetryLater
 from orchestrator.secrets import Secrets
-from orchestrator.types import Reply, Step, Task
+from orchestrator.types import Reply, Step, Task, Trajectory
 
 
 class Full(RetryLater):
@@ -31,6 +31,17 @@ class Session(Protocol):
 
     async def healthy(self) -> bool:
         """Asked before a session that has been idle is reused."""
+
+    async def close(self) -> None: ...
+
+
+class AgentSession(Protocol):
+    """What an environment that `brings_its_agent` opens: it calls the model itself."""
+
+    async def play(self, trajectory: Trajectory) -> None:
+        """Fill in the messages, turns and state. Deadlines and faults are as for a `Session`."""
+
+    async def healthy(self) -> bool: ...
 
     async def close(self) -> None: ...
 
@@ -61,6 +72,9 @@ class EnvironmentSection(Section):
     operational = frozenset({"max_sessions", "timeout_s", "outage_s"})
     needs_prompt: ClassVar[bool] = False
     gives_reward: ClassVar[bool] = True
+    brings_its_agent: ClassVar[bool] = False
+    opens_sockets: ClassVar[bool] = False
+    """Whether each session needs an open file."""
 
     def build(self, secrets: Secrets) -> Environment:
         """Called on the event loop."""

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from orchestrator.config.base import Target
 from orchestrator.config.choice import by_type
+from orchestrator.dashscope.config import RolloutFunctionConfig
 from orchestrator.environments.base import Environment, EnvironmentSection
 from orchestrator.environments.chat import Chat
 from orchestrator.environments.gym.config import GymnasiumConfig
@@ -36,5 +37,13 @@ class PythonEnvironmentConfig(EnvironmentSection):
         return PythonEnvironment(self.target, self.args)
 
 
-_Choices = ChatConfig | PythonEnvironmentConfig | ToolsConfig | GymnasiumConfig | OpenEnvConfig | HttpConfig
+_Choices = (
+    ChatConfig
+    | PythonEnvironmentConfig
+    | ToolsConfig
+    | GymnasiumConfig
+    | OpenEnvConfig
+    | HttpConfig
+    | RolloutFunctionConfig
+)
 EnvironmentConfig = Annotated[_Choices, Field(discriminator="type"), by_type("environments", _Choices)]

@@ -18,6 +18,7 @@ class RemoteSection(EnvironmentSection):
     token_env: Variable | None = None
 
     operational = EnvironmentSection.operational | {"url", "server", "token_env"}
+    opens_sockets = True
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from orchestrator import plugins
 from orchestrator.config.base import Count, Positive, Target, Url, Variable, bad_keys
 from orchestrator.config.choice import by_type
+from orchestrator.dashscope.config import RewardFunctionConfig
 from orchestrator.environments.http.grader_config import EpisodeGraderConfig
 from orchestrator.errors import ConfigError, Refused
 from orchestrator.grading.answers.config import (
@@ -128,5 +129,6 @@ _Choices = (
     | JudgeConfig
     | HttpGraderConfig
     | EpisodeGraderConfig
+    | RewardFunctionConfig
 )
 GraderConfig = Annotated[_Choices, Field(discriminator="type"), by_type("graders", _Choices)]

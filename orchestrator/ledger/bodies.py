@@ -1,4 +1,4 @@
-"""A trajectory as the ledger stores it. The task is left out, since it is stored once for all its rollouts."""
+"""A trajectory as the ledger stores it. The task is left out: it is stored once for all its rollouts."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from orchestrator.config.base import Positive
 from orchestrator.scheduling.deadlines import Allowance
 from orchestrator.scheduling.throttle import CallLimits
 from orchestrator.secrets import Secrets
-from orchestrator.types import Message, Reply
+from orchestrator.types import Message, Reply, Task, Trajectory
 
 Tools = Sequence[dict[str, Any]]
 
@@ -15,10 +15,14 @@ Tools = Sequence[dict[str, Any]]
 class Episode:
     """What lasts from one call of an episode to the next."""
 
-    __slots__ = ("allowance", "policy_version")
+    __slots__ = ("allowance", "memory", "policy_version", "trajectory")
 
-    def __init__(self, allowance: Allowance | None = None) -> None:
+    def __init__(self, trajectory: Trajectory | None = None, allowance: Allowance | None = None) -> None:
+        self.trajectory = trajectory or Trajectory(task=Task(id=""), messages=[])
+        """So far. The turn that is being generated is not in it yet."""
         self.allowance = allowance
+        self.memory: Any = None
+        """The policy's own, such as the replica that holds this episode's prefix."""
         self.policy_version: int | None = None
         """At the moment the latest call was sent."""
 
@@ -34,6 +38,16 @@ class Policy(Protocol):
 class RemotePolicy(Policy, Protocol):
     async def probe(self, *, brief: bool = True) -> Reply:
         """Send a harmless prompt with the job's settings; if `brief`, with a low token limit."""
+
+
+class EpisodicPolicy(Policy, Protocol):
+    """Keeps something for each episode. Every episode ends in `abandon`, or in an `end` that returns."""
+
+    async def end(self, episode: Episode) -> None:
+        """The trajectory is whole. Guarded like `generate`."""
+
+    def abandon(self, episode: Episode) -> None:
+        """The episode failed or was cancelled."""
 
 
 class PolicySection(CallLimits):

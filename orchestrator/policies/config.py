@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from orchestrator.config.base import Target, Url, Variable, bad_keys
 from orchestrator.config.choice import by_type
 from orchestrator.policies.base import Policy, PolicySection
+from orchestrator.rllib.config import RLlibConfig, RLlinkConfig
 from orchestrator.secrets import Secrets
 
 _OURS = {
@@ -104,7 +105,7 @@ class SimulatedPolicyConfig(PolicySection):
         return PythonPolicy("orchestrator.testing.model:simulated_policy", {})
 
 
-_Choices = OpenAIConfig | PythonPolicyConfig | SimulatedPolicyConfig
+_Choices = OpenAIConfig | PythonPolicyConfig | SimulatedPolicyConfig | RLlibConfig | RLlinkConfig
 PolicyConfig = Annotated[
     _Choices, Field(discriminator="type"), by_type("policies", _Choices, default="openai")
 ]

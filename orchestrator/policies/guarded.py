@@ -5,7 +5,7 @@ import typing
 from collections.abc import Awaitable
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.policies.base import Episode, PolicySection, RemotePolicy, Tools
+from orchestrator.policies.base import Episode, EpisodicPolicy, PolicySection, RemotePolicy, Tools
 from orchestrator.scheduling.guard import Guard
 from orchestrator.scheduling.throttle import Throttle
 from orchestrator.scheduling.weights import Weights
@@ -24,6 +24,7 @@ class GuardedPolicy:
         self._token_gate = throttle.tokens
         self._weights = weights or Weights()
         self.remote = typing.cast(RemotePolicy, self._policy) if hasattr(self._policy, "probe") else None
+        self.episodic = typing.cast(EpisodicPolicy, self._policy) if hasattr(self._policy, "end") else None
         self._guard = Guard(config, throttle, self.remote.probe if self.remote else None, self._weights)
         self.breaker = self._guard.breaker
         self._reply_tokens = float(config.max_tokens or _FIRST_GUESS)
@@ -47,6 +48,10 @@ class GuardedPolicy:
         if estimate:
             self._settle(estimate, reply)
         return reply
+
+    async def end(self, episode: Episode) -> None:
+        if (episodic := self.episodic) is not None:
+            await self._guard.call(lambda: episodic.end(episode), episode.allowance)
 
     async def aclose(self) -> None:
         await self._guard.aclose()

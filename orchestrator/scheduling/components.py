@@ -97,7 +97,7 @@ async def _with_tasks(job: JobConfig, environment: Environment | None, telemetry
 
 def _allow_open_files(job: JobConfig) -> None:
     """Shells often allow 1,024 open files, and every call in flight needs one."""
-    remote = (job.policy.type == "openai") + (job.environment.type not in ("chat", "python"))
+    remote = (job.policy.type not in ("python", "simulated")) + job.environment.opens_sockets
     needed = remote * job.concurrency + sum(sink.concurrency for sink in job.feedback) + _SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = 2**31 if hard == resource.RLIM_INFINITY else hard

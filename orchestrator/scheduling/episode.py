@@ -5,13 +5,13 @@ whole episode is played again.
 """
 
 from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from orchestrator import codec
 from orchestrator.config.job import JobConfig
-from orchestrator.environments.base import Session
+from orchestrator.environments.base import AgentSession, Session
 from orchestrator.environments.pool import SessionPool
-from orchestrator.errors import Fault, Refused, StopRun
+from orchestrator.errors import Fault, Refused, Replay, StopRun
 from orchestrator.policies.base import Episode
 from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.deadlines import Allowance, timed
@@ -31,9 +31,11 @@ class _PolicyFault(Exception):
         self.fault = fault
 
 
-class Player:
-    """The local executor."""
+def _blamed_on_policy(fault: Fault) -> Exception:
+    return fault if isinstance(fault, StopRun) else _PolicyFault(fault)
 
+
+class Player:
     def __init__(
         self, job: JobConfig, policy: GuardedPolicy, pool: SessionPool, telemetry: Telemetry
     ) -> None:
@@ -49,35 +51,44 @@ class Player:
         failures = free_resets = 0
         while True:
             trajectory = Trajectory(task=task, messages=[dict(message) for message in task.messages])
+            episode = Episode(trajectory, Allowance(self._job.rollout_timeout_s))
             session = await self.pool.acquire()
             try:
-                await self._episode(session, trajectory)
+                await self._episode(session, episode)
             except BaseException as error:
                 self.pool.discard(session)
                 trajectory.stop_reason = None
+                if self.policy.episodic is not None:
+                    self.policy.episodic.abandon(episode)
                 if isinstance(error, _PolicyFault):
-                    return trajectory, self._failure("policy", error.fault)
-                if isinstance(error, StopRun) or not isinstance(error, Fault):
+                    stage, fault = "policy", error.fault
+                elif isinstance(error, Fault) and not isinstance(error, StopRun):
+                    stage, fault = "environment", error
+                else:
                     raise
-                fault = error
             else:
                 self.pool.release(session)
                 return trajectory, None
             finally:
                 for message in trajectory.messages:
                     message.pop("data", None)
-            if fault.kind == "connection" and not trajectory.turns and free_resets < FREE_RESETS:
+            if stage == "policy" and not isinstance(fault, Replay):
+                return trajectory, self._failure(stage, fault)
+            unused = stage == "environment" and fault.kind in ("connection", "full") and not trajectory.turns
+            if unused and free_resets < FREE_RESETS:
                 free_resets += 1
             else:
                 failures += 1
             if isinstance(fault, Refused) or failures >= self._job.rollout_attempts:
-                return trajectory, self._failure("environment", fault)
-            await back_off(self._stage, fault, failures)
+                return trajectory, self._failure(stage, fault)
+            await back_off(self._telemetry.stage(stage), fault, failures)
 
-    async def _episode(self, session: Session, trajectory: Trajectory) -> None:
+    async def _episode(self, session: Session, episode: Episode) -> None:
+        trajectory, allowance = episode.trajectory, episode.allowance
         messages, turns = trajectory.messages, trajectory.turns
-        allowance = Allowance(self._job.rollout_timeout_s)
-        episode = Episode(allowance)
+        if self._job.environment.brings_its_agent:
+            await self._ask(cast(AgentSession, session).play(trajectory), allowance)
+            return
         step = await self._ask(session.reset(trajectory.task), allowance)
         trajectory.tools = step.tools
         _show_first(messages, step)
@@ -99,18 +110,21 @@ class Player:
         else:
             trajectory.stop_reason = StopReason.DONE if step.done else StopReason.TRUNCATED
         trajectory.state = await self._ask(session.state(), allowance)
+        if self.policy.episodic is not None:
+            try:
+                await self.policy.end(episode)
+            except Fault as fault:
+                raise _blamed_on_policy(fault) from None
 
-    def _ask(self, call: Awaitable[T], allowance: Allowance) -> Awaitable[T]:
+    def _ask(self, call: Awaitable[T], allowance: Allowance | None) -> Awaitable[T]:
         # A deadline costs a timer, which would be most of the work of an environment that cannot wait.
         return call if self._instant else timed(call, self._stage, self._job.environment.timeout_s, allowance)
 
     async def _reply(self, trajectory: Trajectory, episode: Episode) -> Reply:
         try:
             reply = await self.policy.generate(trajectory.messages, trajectory.tools, episode)
-        except StopRun:
-            raise
         except Fault as fault:
-            raise _PolicyFault(fault) from None
+            raise _blamed_on_policy(fault) from None
         self._telemetry.prompt_tokens += reply.prompt_tokens
         self._telemetry.completion_tokens += reply.completion_tokens
         return reply
@@ -154,9 +168,10 @@ def _show(messages: list[Message], step: Step) -> None:
 
 
 def _show_first(messages: list[Message], step: Step) -> None:
+    shown = len(messages)
+    _show(messages, step)
     # Many chat templates refuse two user messages in a row.
-    last = messages[-1] if messages else {}
-    if isinstance(step.observation, str) and last.get("role") == "user" and isinstance(last["content"], str):
-        last["content"] = "\n\n".join(filter(None, (last["content"], step.observation)))
-    else:
-        _show(messages, step)
+    pair = messages[shown - 1 : shown + 1] if shown else []
+    if len(pair) == 2 and all(m.get("role") == "user" and isinstance(m.get("content"), str) for m in pair):
+        text = "\n\n".join(filter(None, (message["content"] for message in pair)))
+        messages[shown - 1 : shown + 1] = [{**pair[0], **pair[1], "content": text}]

@@ -1,7 +1,6 @@
 """The engine's counters as Prometheus metrics, and the `/metrics` server. No label holds an id."""
 
 import contextlib
-import hmac
 import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
@@ -10,7 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from orchestrator.errors import ConfigError
+from orchestrator.serving import listening
 from orchestrator.telemetry.config import MetricsConfig
 from orchestrator.telemetry.stats import Histogram, Telemetry
 from orchestrator.types import Outcome, StopReason
@@ -141,25 +140,11 @@ async def serve(config: MetricsConfig, telemetry: Telemetry) -> AsyncIterator[No
     )
 
     async def metrics(request: web.Request) -> web.Response:
-        offered = request.headers.get("Authorization", "").encode(errors="replace")
-        if token and not hmac.compare_digest(offered, f"Bearer {token}".encode()):
-            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
         kind = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(body=generate_latest(registry), headers={"Content-Type": kind})
 
     app = web.Application()
     app.router.add_get("/metrics", metrics)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, config.host, config.port).start()
-        except OSError as error:
-            raise ConfigError(
-                f"cannot serve metrics on {config.host}:{config.port}: {error.strerror}. "
-                "Choose another metrics.port."
-            ) from None
-        telemetry.log.info("serving metrics", url=f"http://{config.host}:{runner.addresses[0][1]}/metrics")
+    async with listening(app, config.host, config.port, token=token, port_setting="metrics.port") as url:
+        telemetry.log.info("serving metrics", url=f"{url}/metrics")
         yield
-    finally:
-        await runner.cleanup()

@@ -165,6 +165,8 @@ class Telemetry:
         self.stop_reasons: Counter[str] = Counter()
         self.prompt_tokens = 0
         self.completion_tokens = 0
+        self.token_records: Counter[str] = Counter()
+        """Turns whose tokens did not simply extend the record, by what was done."""
         self.sessions_open = 0
         self.sessions_idle = 0
         self.loop_lag = Histogram(SECONDS)

@@ -1,0 +1,3 @@
+install_openenv() {
+    new_venv "$1/venv" openenv==0.10.0
+}

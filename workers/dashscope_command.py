@@ -1,0 +1,5 @@
+"""The flags of `rollout-worker dashscope`."""
+
+
+def dashscope() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""The flags of `rollout-worker sagemaker`."""
+
+
+def sagemaker() -> None:
+    raise NotImplementedError
