@@ -22,6 +22,7 @@ from orchestrator.types import (
     Step,
     StopReason,
     Task,
+    TokenRecord,
     Trajectory,
     Turn,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "StopRun",
     "Summary",
     "Task",
+    "TokenRecord",
     "Trajectory",
     "Turn",
     "read_rollouts",

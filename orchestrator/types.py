@@ -65,6 +65,12 @@ class Reply(Struct, omit_defaults=True):
     completion_tokens: int = 0
     action: Any = None
     """From a Python policy: an action that is not text, such as an array."""
+    prompt_ids: list[int] | None = None
+    """For the token record: every id that the model read in this call."""
+    completion_ids: list[int] | None = None
+    """The ids that it sampled, the closing one included."""
+    logprobs: list[float | None] | None = None
+    """One for each of `completion_ids`, if any is known."""
 
 
 class Step(Struct, omit_defaults=True):
@@ -95,6 +101,20 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     completion_tokens: int = 0
 
 
+class TokenRecord(Struct, kw_only=True):
+    """One sequence to train on, in the ids that the model read and sampled."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    """All that followed the prompt, from the model and from the environment."""
+    mask: list[int]
+    """For each of `response_ids`: 1 if the model sampled it, otherwise 0."""
+    logprobs: list[float | None]
+    """For each of `response_ids`: 0.0 under mask 0, and None where the policy gave none."""
+    spans: list[tuple[int, int, int]]
+    """`(turn, start, end)`: `response_ids[start:end]` is what `Trajectory.turns[turn]` sampled."""
+
+
 class Trajectory(Struct, kw_only=True):
     """One episode, as graders see it."""
 
@@ -106,6 +126,8 @@ class Trajectory(Struct, kw_only=True):
     state: Any = None
     """The environment's final state. The policy never saw it."""
     tools: list[dict[str, Any]] = []
+    tokens: list[TokenRecord] = []
+    """Empty unless the policy gives ids. One record, or several if a turn did not extend the one before."""
 
     @property
     def completion(self) -> str:
