@@ -1,10 +1,10 @@
 """What the environments that live behind a server have in common."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from orchestrator.config.base import OneOrMany, Url, Variable, bad_keys
+from orchestrator.config.base import OneOrMany, Target, Url, Variable, bad_keys
 from orchestrator.environments.base import Environment, EnvironmentSection
 from orchestrator.environments.managed.config import ServerConfig
 from orchestrator.secrets import Secrets
@@ -16,6 +16,14 @@ class RemoteSection(EnvironmentSection):
     server: ServerConfig | None = None
     """In place of `url`: how to start the servers."""
     token_env: Variable | None = None
+    reset: dict[str, Any] = Field(default={})
+    """Data for every reset. A task's own `reset` overrides it key by key."""
+    action: Target = None
+    """Turns a reply's text into the action. A ValueError from it means that the action is invalid."""
+    observation: Target = None
+    """Turns an observation's fields into text for the model."""
+    instructions: bool = True
+    """Whether the first observation says how to write an action. It never does when `action` is set."""
 
     operational = EnvironmentSection.operational | {"url", "server", "token_env"}
     opens_sockets = True

@@ -1,10 +1,9 @@
 """The `http` section of a job file. Reading it loads no network code."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
-from orchestrator.config.base import Target
 from orchestrator.environments.base import Environment
 from orchestrator.environments.remote import RemoteSection
 from orchestrator.secrets import Secrets
@@ -12,14 +11,6 @@ from orchestrator.secrets import Secrets
 
 class HttpConfig(RemoteSection):
     type: Literal["http"]
-    reset: dict[str, Any] = Field(default={})
-    """Data for every reset. A task's own `reset` overrides it key by key."""
-    action: Target = None
-    """Turns a reply's text into the action. A ValueError from it means that the action is invalid."""
-    observation: Target = None
-    """Turns an observation's fields into text for the model."""
-    instructions: bool = True
-    """Whether the first observation says how to write an action. It never does when `action` is set."""
 
     @field_validator("url")
     @classmethod

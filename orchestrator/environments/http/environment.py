@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from orchestrator import plugins
 from orchestrator.environments.base import Session
+from orchestrator.environments.formats import Formats
 from orchestrator.environments.http.config import HttpConfig
 from orchestrator.environments.http.server import Server
 from orchestrator.environments.http.servers import Servers
-from orchestrator.environments.http.session import HttpSession, Rules
-from orchestrator.environments.openenv.session import plain_text
+from orchestrator.environments.http.session import HttpSession
 from orchestrator.errors import Refused
 from orchestrator.secrets import Secrets
 
@@ -17,16 +16,15 @@ class HttpEnvironment:
     def __init__(self, config: HttpConfig, secrets: Secrets) -> None:
         token = config.token_env and secrets.read(config.token_env, needed_by="environment.token_env")
         self.config = config
-        self._threads = plugins.Threads()
-        to_text = self._load(config.observation, "observation") or plain_text
-        self._rules = Rules(config, self._load(config.action, "reply"), to_text)
+        self._formats = Formats(config)
         self._servers = Servers(config, token)
         self._sessions: set[HttpSession] = set()
 
     async def open(self) -> Session:
         await self._servers.find_one_up()
         self._servers.admit(len(self._sessions))
-        self._sessions.add(session := HttpSession(self._servers, self._rules, self._sessions.discard))
+        session = HttpSession(self._servers, self._formats, self.config.timeout_s, self._sessions.discard)
+        self._sessions.add(session)
         return session
 
     async def tasks(self) -> list[dict[str, Any]]:
@@ -39,13 +37,6 @@ class HttpEnvironment:
         return next((server for server in self._servers.all if server.name == name), None)
 
     async def aclose(self) -> None:
-        self._threads.close()
+        self._formats.close()
         for server in self._servers.all:
             await server.aclose()
-
-    def _load(self, target: Any, parameter: str) -> plugins.AsyncCall | None:
-        if target is None:
-            return None
-        function = plugins.load_callable(target, {})
-        plugins.check_signature(function, plugins.name_of(target), parameter)
-        return self._threads.wrap(function)

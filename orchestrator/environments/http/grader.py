@@ -1,9 +1,10 @@
 """Asks `/grader` on the server that played an episode, and on no other.
 
 Ids need not be unique between servers, so another's answer could be the score of a different episode.
+Each server has its own guard, so that answers from the others do not hide its outage.
 """
 
-import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from orchestrator import net
@@ -13,11 +14,18 @@ from orchestrator.environments.http.server import Server
 from orchestrator.environments.managed.environment import TICKET, ManagedEnvironment
 from orchestrator.errors import ConfigError, Refused, RetryLater, StopRun
 from orchestrator.grading.base import Resources
+from orchestrator.grading.http import BROKEN_AFTER_TASKS
+from orchestrator.grading.stage import ATTEMPTS
+from orchestrator.scheduling.guard import Guard
+from orchestrator.scheduling.throttle import CallLimits, Throttle
 from orchestrator.types import Score, Trajectory
+
+_Episode = dict[str, Any]
+_PLAY_AGAIN = "--retry-failed plays it again from the start."
 
 
 class EpisodeGrader:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, name: str, resources: Resources) -> None:
         environment = resources.environment
         self._managed = environment if isinstance(environment, ManagedEnvironment) else None
         client = self._managed.template if self._managed else environment
@@ -27,6 +35,9 @@ class EpisodeGrader:
                 "with `type: http`, or choose another grader."
             )
         self._client = client
+        self._resources = resources
+        self._stage = resources.telemetry.stage("http_grader", name)
+        self._routes: dict[str, _Route] = {}
 
     async def start(self) -> None:
         if self._managed:
@@ -38,8 +49,8 @@ class EpisodeGrader:
             raise Refused("this trajectory was not played in an http environment", kind="episode_lost")
         again = False
         try:
-            return _score(await self._ask(self._server_of(episode), episode), episode)
-        except RetryLater:
+            return _score(await self._route(str(episode["server"])).ask(episode, trajectory.task.id), episode)
+        except StopRun:
             again = True
             raise
         finally:
@@ -47,42 +58,94 @@ class EpisodeGrader:
                 self._managed.graded(episode.get(TICKET))
 
     async def aclose(self) -> None:
-        """The connections are the environment's."""
+        for route in self._routes.values():  # the connections are the environment's
+            await route.guard.aclose()
 
-    def _server_of(self, episode: dict[str, Any]) -> Server:
+    def _route(self, server: str) -> "_Route":
+        if server not in self._routes:
+            config = self._client.config
+            limits = CallLimits(timeout_s=config.timeout_s, outage_s=config.outage_s, max_attempts=ATTEMPTS)
+            throttle = Throttle(limits, self._stage, self._resources.concurrency)
+            self._routes[server] = _Route(limits, throttle, self._server_of)
+            self._resources.breakers.append(self._routes[server].guard.breaker)
+        return self._routes[server]
+
+    def _server_of(self, episode: _Episode) -> Server:
         client: object = self._client
-        advice = "which is not in environment.url. Put it back there to grade the episode"
+        why = "which is not in environment.url"
         if self._managed or TICKET in episode:
             client = self._managed and self._managed.client_for(episode.get(TICKET))
-            advice = "and that server is not among the replicas now running"
+            why = "which is not among the replicas now running"
         server = client.server_named(episode["server"]) if isinstance(client, HttpEnvironment) else None
         if server is None:
-            raise Refused(f"the episode was played on {episode['server']}, {advice}", kind="episode_lost")
+            raise Refused(
+                f"the episode was played on {episode['server']}, {why}. {_PLAY_AGAIN}", kind="episode_lost"
+            )
         return server
 
-    async def _ask(self, server: Server, episode: dict[str, Any]) -> wire.Answer:
-        body = {key: episode[key] for key in ("episode_id", "task_id") if episode[key] is not None}
-        timeout_s = self._client.config.timeout_s
+
+class _Route:
+    """`/grader` on one server."""
+
+    def __init__(self, limits: CallLimits, throttle: Throttle, locate: Callable[[_Episode], Server]) -> None:
+        self.guard = Guard(limits, throttle, self._probe)
+        self._locate = locate
+        self._answered: _Episode | None = None
+        self._failed: _Episode = {}
+        self._crashed_on: set[str] = set()
+
+    async def ask(self, episode: _Episode, task_id: str) -> wire.Answer:
+        return await self.guard.call(lambda: self._try(episode, task_id))
+
+    async def _try(self, episode: _Episode, task_id: str) -> wire.Answer:
         try:
-            async with asyncio.timeout(timeout_s):
-                return await server.request("grader", body)
-        except TimeoutError:
-            message = f"/grader on {server.where} gave no answer within timeout_s ({timeout_s:g} s)"
-            raise RetryLater(message, kind="timeout") from None
+            # Located anew for each try, since a replica may have gone meanwhile.
+            answer = await _post(self._locate(episode), episode)
+        except BaseException as error:  # also cancellation, which is how the deadline arrives
+            self._failed = episode
+            if _is_crash(error) and len(self._crashed_on) < BROKEN_AFTER_TASKS:
+                self._crashed_on.add(task_id)
+            raise
+        if answer.ok:
+            self._answered = episode
+        return answer
+
+    async def _probe(self) -> None:
+        """/health may be well while /grader is not. Only an episode that was graded is surely harmless."""
+        try:
+            await _post(self._locate(self._failed), self._answered or self._failed)
+        except RetryLater as fault:
+            if self._answered or not _is_crash(fault) or len(self._crashed_on) >= BROKEN_AFTER_TASKS:
+                raise
 
 
-def _score(answer: wire.Answer, episode: dict[str, Any]) -> Score:
+def _is_crash(error: BaseException) -> bool:
+    return isinstance(error, RetryLater) and error.kind == "server_error"
+
+
+async def _post(server: Server, episode: _Episode) -> wire.Answer:
+    body = {key: episode[key] for key in ("episode_id", "task_id") if episode[key] is not None}
+    answer = await server.request("grader", body)
     if answer.status in (405, 501):
         raise StopRun(f"{answer.said}. This server does not grade: choose another grader.", kind="no_route")
     if answer.status in (408, 429) or answer.status >= 500:
-        raise RetryLater(answer.said, after_s=net.retry_after(answer.headers))
+        raise RetryLater(
+            answer.said,
+            kind="server_error" if answer.status == 500 else "unavailable",
+            after_s=net.retry_after(answer.headers),
+            overload=answer.status in (429, 503),
+        )
+    return answer
+
+
+def _score(answer: wire.Answer, episode: _Episode) -> Score:
     # The server has the episode and agrees that it is empty. That is a missing answer, and leaving it
     # out would raise the mean of a model that cannot write an action.
     if answer.status == 404 and answer.reason == "no_actions" and episode["steps"] == 0:
         return Score(0.0, note="the policy made no valid action")
     if answer.status in (404, 410):
-        advice = "The server has forgotten the episode, as after a restart, or has no /grader."
-        raise Refused(f"{answer.said}. {advice}", kind="episode_lost")
+        advice = "The server has no /grader, or has forgotten the episode, as after a restart."
+        raise Refused(f"{answer.said}. {advice} {_PLAY_AGAIN}", kind="episode_lost")
     if not answer.ok:
         raise Refused(answer.said)
     reply = answer.json

@@ -15,4 +15,4 @@ class EpisodeGraderConfig(GraderSection):
     def build(self, resources: Resources) -> StagedGrader:
         from orchestrator.environments.http.grader import EpisodeGrader
 
-        return EpisodeGrader(resources)
+        return EpisodeGrader(self.label, resources)

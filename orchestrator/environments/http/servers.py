@@ -1,7 +1,8 @@
 """Starts each episode on a server that can play it. One that is full or down does not hold up the others.
 
 A server says that it is full only by refusing a reset. Refused resets wait in line, and no session is opened
-meanwhile, so further rollouts wait in the pool, where they have no deadline and lose no attempt.
+meanwhile, so further rollouts wait in the pool, where they have no deadline and lose no attempt. Raising
+`Full` at once would not do: a rollout has only a few free resets, and a busy server refuses many more.
 """
 
 import asyncio
@@ -98,7 +99,7 @@ class Servers:
         finally:
             self._line.release()
 
-    def _give_up(self) -> RetryLater:
+    def _give_up(self) -> Full:
         self._stop_if_hopeless()
         # With nothing in play this is an outage. Pausing for a quarter of it keeps a rollout from using up
         # its free resets before the run stops.
@@ -106,8 +107,7 @@ class Servers:
         if self._playing:
             pause = _CAPPED_WAITS * _SHARE_OF_TIMEOUT * self._config.timeout_s
         self._cap, self._capped_until = self._playing, max(time.monotonic() + pause, self._not_before)
-        # The episode loop charges no attempt for this kind at a reset.
-        return RetryLater(self._refusal, kind="connection")
+        return Full(self._refusal)
 
     def _stop_if_hopeless(self) -> None:
         now, last = time.monotonic(), self._last_refused

@@ -6,25 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.environments.formats import Formats, invalid_action
 from orchestrator.environments.http import wire
 from orchestrator.environments.http.catalogue import TaskActions
-from orchestrator.environments.http.config import HttpConfig
 from orchestrator.environments.http.server import Server
 from orchestrator.environments.http.servers import Servers
-from orchestrator.errors import Fault, Refused
-from orchestrator.plugins import AsyncCall
+from orchestrator.errors import Fault
 from orchestrator.types import Reply, Step, Task
 
 _STATE_WAIT_S = 10.0
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What all sessions of an environment share."""
-
-    config: HttpConfig
-    to_action: AsyncCall | None
-    to_text: AsyncCall
 
 
 @dataclass
@@ -37,16 +27,18 @@ class _Episode:
 
 
 class HttpSession:
-    def __init__(self, servers: Servers, rules: Rules, on_close: Callable[["HttpSession"], None]) -> None:
+    def __init__(
+        self, servers: Servers, formats: Formats, timeout_s: float, on_close: Callable[["HttpSession"], None]
+    ) -> None:
         self._servers = servers
-        self._rules = rules
+        self._formats = formats
+        self._timeout_s = timeout_s
         self._on_close = on_close
         self._playing_on: Server | None = None
         self._episode: _Episode | None = None
 
     async def reset(self, task: Task) -> Step:
-        config = self._rules.config
-        data = {"seed": task.seed, **config.reset, **(task.reset or {})}
+        data = self._formats.reset_data(task)
         if data["seed"] is None:
             del data["seed"]
         self._leave()
@@ -58,22 +50,21 @@ class HttpSession:
         # The server's word comes first: /grader scores by whichever task it is told.
         task_id = data.get("task_id") if found.task_id in (None, "") else found.task_id
         self._episode = _Episode(server, found.episode_id, task_id, server.catalogue.actions(task_id))
-        text = await self._text(found)
-        # The listing says nothing of the replies that a user's function understands.
-        instruct = config.instructions and self._rules.to_action is None
-        parts = ("" if text == "{}" else text, self._episode.actions.instructions if instruct else "")
-        return Step("\n\n".join(filter(None, parts)) or None, done=found.done, truncated=found.truncated)
+        text = await self._formats.first_text(found.visible, self._episode.actions.instructions)
+        return Step(text, done=found.done, truncated=found.truncated)
 
     async def step(self, reply: Reply) -> Step:
         episode = self._episode
         assert episode is not None
         try:
-            action = await self._action(episode, reply.text)
+            action = await self._formats.action(reply.text, episode.actions.format)
         except ValueError as error:
-            return _invalid(str(error) or "the reply could not be read as an action.")
+            return invalid_action(error)
+        if episode.actions.needs_task_id:
+            action = {**action, "task_id": episode.task_id}
         answer = await episode.server.request("step", {"episode_id": episode.id, "action": action})
         if problem := wire.rejection(answer):
-            return _invalid(problem)
+            return invalid_action(problem)
         if not answer.ok:
             raise Fault(answer.said, kind="execution_error" if answer.status >= 500 else "step_refused")
         found = wire.read_observation(answer)
@@ -83,7 +74,7 @@ class HttpSession:
         if reward is None and found.reward is not None:
             raise answer.malformed("has a reward that is not a finite number")
         episode.steps += 1
-        return Step(await self._text(found), reward, found.done, found.truncated, found.info)
+        return Step(await self._formats.text(found.visible), reward, found.done, found.truncated, found.info)
 
     async def state(self) -> Any:
         """Where the episode can be found again, and the server's `/state` if that names this episode."""
@@ -92,7 +83,7 @@ class HttpSession:
         state = None
         # The episode is whole by now, and a /state that fails is no reason to pay for it again.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(_STATE_WAIT_S, self._rules.config.timeout_s / 2)):
+            async with asyncio.timeout(min(_STATE_WAIT_S, self._timeout_s / 2)):
                 state = await episode.server.optional("state", episode_id=str(episode.id))
         self._leave()
         ours = isinstance(state, dict) and state.get("episode_id") in (episode.id, str(episode.id))
@@ -115,26 +106,3 @@ class HttpSession:
         if self._playing_on is not None:
             self._servers.end(self._playing_on)
         self._playing_on = self._episode = None
-
-    async def _action(self, episode: _Episode, reply: str) -> dict[str, Any]:
-        own = self._rules.to_action
-        action = episode.actions.format.parse(reply) if own is None else await own(reply)
-        if not isinstance(action, dict):
-            raise Refused(
-                f"environment.action returned {type(action).__name__}. "
-                "Return the action as a dict, or raise ValueError if the reply holds none.",
-                kind="bad_return",
-            )
-        return {**action, "task_id": episode.task_id} if episode.actions.needs_task_id else action
-
-    async def _text(self, found: wire.Observation) -> str:
-        text = await self._rules.to_text(found.visible)
-        if not isinstance(text, str):
-            raise Refused(
-                f"environment.observation returned {type(text).__name__}. Return text.", kind="bad_return"
-            )
-        return text
-
-
-def _invalid(problem: str) -> Step:
-    return Step(f"Invalid action: {problem}", info={"invalid_action": problem})

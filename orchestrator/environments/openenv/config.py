@@ -1,10 +1,10 @@
 """The `openenv` section of a job file. Reading it loads no network code."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from orchestrator.config.base import Target, bad_keys
+from orchestrator.config.base import bad_keys
 from orchestrator.environments.base import Environment
 from orchestrator.environments.remote import RemoteSection
 from orchestrator.secrets import Secrets
@@ -12,14 +12,6 @@ from orchestrator.secrets import Secrets
 
 class OpenEnvConfig(RemoteSection):
     type: Literal["openenv"]
-    reset: dict[str, Any] = Field(default={})
-    """Data for every reset. A task's own `reset` overrides it key by key."""
-    action: Target = None
-    """Turns a reply's text into the action. A ValueError from it means that the action is invalid."""
-    observation: Target = None
-    """Turns an observation's fields into text for the model."""
-    instructions: bool = True
-    """Whether the first observation says how to write an action. It never does when `action` is set."""
     tools: bool | None = None
     """Whether the server's MCP tools are offered to the model. None goes by the server's action schema."""
 

@@ -1,13 +1,12 @@
 """Spreads sessions over a job's servers. One that is full, down or silent does not hold up the others."""
 
-from typing import Any
-
-from orchestrator import net, plugins
+from orchestrator import net
 from orchestrator.environments.actions import ActionFormat
 from orchestrator.environments.base import Full, Session
+from orchestrator.environments.formats import Formats
 from orchestrator.environments.openenv.config import OpenEnvConfig
 from orchestrator.environments.openenv.server import Server
-from orchestrator.environments.openenv.session import OpenEnvSession, Rules, plain_text
+from orchestrator.environments.openenv.session import OpenEnvSession
 from orchestrator.environments.openenv.tool_session import ToolSession, takes_tool_calls
 from orchestrator.errors import RetryLater, StopRun
 from orchestrator.secrets import Secrets
@@ -20,13 +19,10 @@ class OpenEnv:
     def __init__(self, config: OpenEnvConfig, secrets: Secrets) -> None:
         token = config.token_env and secrets.read(config.token_env, needed_by="environment.token_env")
         self._config = config
-        self._threads = plugins.Threads()
-        self._to_action = self._load(config.action, "reply")
-        self._to_text = self._load(config.observation, "observation") or plain_text
-        self._rules: Rules | None = None
+        self._formats = Formats(config)
         self._first: Server | None = None
         self._servers = [
-            Server(url, token=token, needs_schema=self._to_action is None and not config.tools)
+            Server(url, token=token, needs_schema=config.action is None and not config.tools)
             for url in dict.fromkeys(config.url)
         ]
 
@@ -49,29 +45,22 @@ class OpenEnv:
                 continue
             try:
                 session = ToolSession if self._offers_tools(server) else OpenEnvSession
-                return session(connection, self._rules_for(server))
+                return session(connection, self._formats, self._actions_of(server))
             except BaseException:
                 await connection.close()
                 raise
         raise _summary(faults)
 
     async def aclose(self) -> None:
-        self._threads.close()
+        self._formats.close()
         for server in self._servers:
             await server.aclose()
-
-    def _load(self, target: Any, parameter: str) -> plugins.AsyncCall | None:
-        if target is None:
-            return None
-        function = plugins.load_callable(target, {})
-        plugins.check_signature(function, plugins.name_of(target), parameter)
-        return self._threads.wrap(function)
 
     def _offers_tools(self, server: Server) -> bool:
         forced = self._config.tools
         return takes_tool_calls(server.schema or {}) if forced is None else forced
 
-    def _rules_for(self, server: Server) -> Rules:
+    def _actions_of(self, server: Server) -> ActionFormat:
         first = self._first = self._first or server
         if _fields(server) != _fields(first):
             raise StopRun(
@@ -79,21 +68,7 @@ class OpenEnv:
                 f"{_fields(server)}. Every server in environment.url must run the same environment.",
                 kind="mixed_servers",
             )
-        if self._rules is None:
-            actions = ActionFormat(server.schema or {})
-
-            async def by_schema(reply: str) -> dict[str, Any]:
-                return actions.parse(reply)
-
-            # The schema says nothing of the replies that a user's function understands.
-            instruct = self._config.instructions and self._to_action is None
-            self._rules = Rules(
-                reset=self._config.reset,
-                instructions=actions.instructions if instruct and not self._offers_tools(server) else "",
-                to_action=self._to_action or by_schema,
-                to_text=self._to_text,
-            )
-        return self._rules
+        return ActionFormat(first.schema or {})
 
 
 def _fields(server: Server) -> list[str]:

@@ -10,7 +10,7 @@ import msgspec
 
 from orchestrator import codec
 from orchestrator.environments.openenv import wire
-from orchestrator.environments.openenv.session import OpenEnvSession, plain_text
+from orchestrator.environments.openenv.session import OpenEnvSession
 from orchestrator.environments.tools.calls import (
     MAX_CALLS,
     TOO_MANY,
@@ -45,6 +45,10 @@ def takes_tool_calls(schema: Mapping[str, Any]) -> bool:
 
 
 class ToolSession(OpenEnvSession):
+    @property
+    def _instructions(self) -> str:
+        return ""  # the tools describe themselves
+
     async def reset(self, task: Task) -> Step:
         step = await super().reset(task)
         if not step.done:
@@ -106,7 +110,7 @@ class ToolSession(OpenEnvSession):
         if found.reward is not None:
             details["reward"] = float(found.reward)
         result = _read_result(found.visible)
-        text = result.text if self._rules.to_text is plain_text else await self._text(found)
+        text = await self._formats.text(found.visible) if self._formats.has_own_text else result.text
         return Result(text, result.error, details), found.done
 
 

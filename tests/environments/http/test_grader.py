@@ -40,7 +40,7 @@ async def test_a_passing_fault_costs_no_second_episode(tmp_path, server):
     [
         (lambda: refusal(404, "episode_not_found"), "episode_lost"),
         (lambda: refusal(404, "no_actions"), "episode_lost"),
-        (lambda: refusal(500, "broken"), "unavailable"),
+        (lambda: refusal(500, "broken"), "server_error"),
         ({"score": None}, "protocol"),
         ({"score": float("inf")}, "protocol"),
         ({"score": 1, "episode_id": "another"}, "protocol"),
@@ -86,9 +86,38 @@ async def test_another_server_is_not_asked_when_the_url_has_changed(tmp_path, se
     async with Triage() as other:
         (rollout,) = await play(tmp_path, other.url, **JOB)
         assert (rollout.error.kind, other.calls["grader"]) == ("episode_lost", 0)
-        assert "Put it back" in rollout.error.message
-        summary = await engine(tmp_path, [other.url, server.url], **JOB).run(retry_failed=True)
-    assert (summary.mean_reward, server.calls["reset"]) == (0.99, 1)
+        assert "--retry-failed plays it again" in rollout.error.message
+
+
+@pytest.mark.parametrize("status", [500, 502, 503])
+async def test_an_outage_stops_the_run_and_costs_no_episode(tmp_path, server, status):
+    server.always("grader", lambda: refusal(status, "down"))
+    job = JOB | {"tasks": [{"id": str(n)} for n in range(12)]}
+    async with engine(tmp_path, server.url, environment={"outage_s": 0.2}, **job) as running:
+        with pytest.raises(StopRun, match=r"/grader.*down") as stop:
+            await running.run()
+        server.before.clear()
+        summary = await running.run()
+    assert (stop.value.kind, summary.scored, server.calls["reset"]) == ("outage", 12, 12)
+
+
+async def test_an_outage_of_one_server_is_waited_out(tmp_path, server):
+    async def down_for_a_while(_):
+        return refusal(502, "down") if server.calls["grader"] <= 8 else None
+
+    server.before["grader"] = down_for_a_while
+    async with Triage() as other:
+        rollouts = await play(tmp_path, [server.url, other.url], rollouts_per_task=2, **JOB)
+    assert ([rollout.reward for rollout in rollouts], server.calls["reset"]) == ([0.99] * 2, 1)
+
+
+async def test_an_episode_that_crashes_the_grader_fails_alone(tmp_path, server):
+    async def crash(body):
+        return refusal(500, "bug") if body["episode_id"] == "2" else None
+
+    server.before["grader"] = crash
+    rollouts = await play(tmp_path, server.url, rollouts_per_task=6, **JOB)
+    assert [rollout.error.kind for rollout in rollouts if rollout.error] == ["server_error"]
 
 
 async def test_secrets_in_the_url_and_the_token_are_sent_and_never_stored(tmp_path, monkeypatch):

@@ -1,13 +1,17 @@
 """Servers that are several, full, silent or down."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
 from environments.http.triage import Triage, engine, expert, play, refusal, right_answer
 
+from orchestrator import StopRun, Task
+from orchestrator.environments.base import Full
 from orchestrator.environments.http import servers
-from orchestrator.errors import StopRun
+from orchestrator.environments.http.config import HttpConfig
+from orchestrator.secrets import Secrets
 
 TASKS = [{"id": str(n)} for n in range(12)]
 
@@ -97,6 +101,15 @@ async def test_waiting_for_room_may_outlast_the_timeout(tmp_path, monkeypatch):
     async with Triage(slots=1) as server:
         rollouts = await play(tmp_path, server.url, slow, tasks=TASKS, rollout_attempts=1)
     assert rewards(rollouts) == [0.5] * 12
+
+
+async def test_a_reset_that_waits_in_vain_is_reported_as_full(server, monkeypatch):
+    monkeypatch.setattr(servers, "_SHARE_OF_TIMEOUT", 0.0001)
+    server.always("reset", lambda: refusal(429, "no room"))
+    environment = HttpConfig(type="http", url=server.url).build(Secrets())
+    async with contextlib.aclosing(environment):
+        with pytest.raises(Full):
+            await (await environment.open()).reset(Task(id="t"))
 
 
 async def test_retry_after_is_honoured(tmp_path, server):
