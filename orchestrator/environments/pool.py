@@ -26,6 +26,8 @@ CHECK_AFTER_IDLE_S = 1.0
 LONGEST_IDLE_S = 30.0
 CLOSE_TIMEOUT_S = 5.0
 LONGEST_RETRY_GAP_S = 2.0
+# After a refusal, an opener that has had no answer for this long no longer keeps the next from asking.
+STUCK_AFTER_S = 5.0
 
 
 class SessionPool:
@@ -44,6 +46,8 @@ class SessionPool:
         self._sweeper = asyncio.create_task(self._sweep())
         self._opening = 0
         self._refusals = 0
+        self._pausing = False
+        self._ask_at = 0.0
         self._without_since: float | None = None
         self._stopped: StopRun | None = None
 
@@ -106,14 +110,20 @@ class SessionPool:
     def _grow(self) -> None:
         while self._waiters and self._waiters[0].done():
             self._waiters.popleft()
-        # After a refusal one opener at a time asks again, until one gets through.
-        wanted = min(len(self._waiters), 1 if self._refusals else OPENING_AT_ONCE)
+        wanted = min(len(self._waiters), OPENING_AT_ONCE)
+        if self._refusals and wanted:
+            # One opener at a time asks again, until one gets through. Older ones may be stuck.
+            if self._pausing or time.monotonic() < self._ask_at:
+                return
+            wanted = min(self._opening + 1, OPENING_AT_ONCE)
         while (
             not self._stopped
             and self._opening < wanted
             and self._opening + self._telemetry.sessions_open < self._limit
         ):
             self._opening += 1
+            if self._refusals:
+                self._ask_at = time.monotonic() + STUCK_AFTER_S
             _spawn(self._open(), self._openers)
 
     async def _open(self) -> None:
@@ -141,19 +151,25 @@ class SessionPool:
             if (waited := time.monotonic() - self._without_since) >= self._config.outage_s:
                 advice = "Check the environment, or raise environment.outage_s to wait longer."
                 self._stop(StopRun(f"no session for {waited:.0f} s: {fault}. {advice}", kind="outage"))
-        if self._stopped or self._opening > 1:
-            return
+        gap = max(
+            backoff(self._refusals, random.random, LONGEST_RETRY_GAP_S), getattr(fault, "after_s", 0) or 0
+        )
+        self._ask_at = max(time.monotonic() + gap, self._ask_at if self._pausing else 0)
+        if not (self._stopped or self._pausing):
+            await self._pause(fault)
+
+    async def _pause(self, fault: Fault) -> None:
         quiet = isinstance(fault, Full) and self._telemetry.sessions_open > 0
         if not quiet:
             self._stage.retry(fault)
         self._stage.retrying += not quiet
+        self._pausing = True
         try:
-            gap = backoff(self._refusals, random.random, LONGEST_RETRY_GAP_S)
             # In steps, so that closing the pool does not wait out the gap.
-            until = time.monotonic() + max(gap, getattr(fault, "after_s", None) or 0)
-            while time.monotonic() < until and self._refusals and not self._stopped:
+            while time.monotonic() < self._ask_at and self._refusals and not self._stopped:
                 await asyncio.sleep(0.05)
         finally:
+            self._pausing = False
             self._stage.retrying -= not quiet
 
     def _stop(self, reason: StopRun) -> None:
@@ -177,6 +193,7 @@ class SessionPool:
         while True:
             await asyncio.sleep(LONGEST_IDLE_S / 10)
             self._close_idle(older_than=LONGEST_IDLE_S)
+            self._grow()  # past an opener that is stuck
 
     def _close_idle(self, older_than: float) -> None:
         while self._idle and time.monotonic() - self._idle[0][1] >= older_than:

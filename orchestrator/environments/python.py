@@ -3,6 +3,7 @@
 A blocking instance lives on a thread of its own, so it may hold things that are tied to their thread.
 """
 
+import copy
 import inspect
 import math
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any
 
 from orchestrator import codec, plugins
 from orchestrator.errors import ConfigError, Fault, Refused, RetryLater, StopRun, as_fault
-from orchestrator.types import Reply, Step, Task
+from orchestrator.types import Message, Reply, Step, Task
 
 
 class PythonEnvironment:
@@ -58,6 +59,14 @@ def _missing_methods(found: Any, name: str) -> str | None:
     return f"{name} needs the methods reset(task) and step(reply)"
 
 
+def _own_copy(data: Any) -> Any:
+    """So that later steps do not change what the policy was shown. A live handle is passed as it is."""
+    try:
+        return copy.deepcopy(data)
+    except Exception:
+        return data
+
+
 class PythonSession:
     def __init__(self, instance: Any, thread: plugins.Threads, name: str) -> None:
         self._instance = instance
@@ -97,7 +106,7 @@ class PythonSession:
     def _checked(self, step: Step, method: str) -> Step:
         observation, reward = step.observation, step.reward
         if isinstance(observation, list) and all(isinstance(m, dict) and "role" in m for m in observation):
-            observation = self._snapshot(observation, method)
+            observation = [self._message(message, method) for message in observation]
         elif not isinstance(observation, str | None):
             kind = type(observation).__name__
             raise self._bad(method, f"gave an observation of type {kind}; give text or a list of messages")
@@ -110,6 +119,12 @@ class PythonSession:
         info = self._snapshot(step.info, method) if step.info else {}
         tools = self._snapshot(step.tools, method) if step.tools else []
         return Step(observation, reward, bool(step.done), bool(step.truncated), info, tools)
+
+    def _message(self, message: Message, method: str) -> Message:
+        stored: Message = self._snapshot({k: v for k, v in message.items() if k != "data"}, method)
+        if "data" in message:
+            stored["data"] = _own_copy(message["data"])
+        return stored
 
     def _snapshot(self, value: Any, method: str) -> Any:
         # The instance goes on to other episodes, and must not change what this one recorded.

@@ -182,3 +182,41 @@ async def test_a_wrong_kind_of_object_is_refused_at_once(out, game):
         await engine(out, game()).run()
     with pytest.raises(ConfigError, match=r"needs the methods reset\(task\)"):
         await engine(out, dict).run()
+
+
+@pytest.mark.parametrize("opens", [["stuck", "refused"], ["refused", "refused", "stuck"]])
+async def test_a_stuck_opener_does_not_keep_others_from_asking_again(out, game, opens, monkeypatch):
+    monkeypatch.setattr(pool, "STUCK_AFTER_S", 0.05 if opens[-1] == "stuck" else 3600)
+    monkeypatch.setattr(pool, "LONGEST_IDLE_S", 0.5)
+    monkeypatch.setattr(pool, "CLOSE_TIMEOUT_S", 0.05)
+    script = iter(opens)
+
+    async def make():
+        if (fate := next(script, None)) == "stuck":
+            await asyncio.Event().wait()
+        if fate == "refused":
+            raise RetryLater("busy")
+        return game()
+
+    assert (await engine(out, {"target": make, "timeout_s": 3600}, tasks=2, concurrency=2).run()).scored == 2
+
+
+async def test_a_messages_data_reaches_a_python_policy_as_it_was_and_is_not_stored(out):
+    lock, seen = threading.Lock(), []
+
+    class Board:
+        def reset(self, task):
+            self.cells = {(0, 0)}
+            return [{"role": "user", "content": "one", "data": self.cells}]
+
+        def step(self, reply):
+            self.cells.add((len(self.cells), 0))
+            return Step([{"role": "user", "content": "two", "data": lock}], 1, done=len(self.cells) == 3)
+
+    def policy(messages):
+        seen[:] = [message["data"] for message in messages if "data" in message]
+        return "go"
+
+    await engine(out, Board, tasks=1, policy=policy).run()
+    assert seen == [{(0, 0)}, lock]
+    assert not any("data" in message for message in next(read_rollouts(out)).trajectory.messages)
