@@ -13,8 +13,9 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from orchestrator import Reply
 from orchestrator.environments.gym.config import GymnasiumConfig
-from orchestrator.environments.gym.encoding import decode, encode
+from orchestrator.environments.gym.encoding import encode
 from orchestrator.environments.gym.spaces import read
+from orchestrator.gym import decode
 
 PAGE = (Path(__file__).parents[3] / "docs/gymnasium.md").read_text()
 JOB, POLICY, READER = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
