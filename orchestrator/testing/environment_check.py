@@ -1,0 +1,257 @@
+"""Plays an environment through the engine's own wrappers, and reports what would spoil a run."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from orchestrator import plugins
+from orchestrator.config.load import load_job
+from orchestrator.environments.base import Environment, Session, TaskSource
+from orchestrator.environments.pool import CLOSE_TIMEOUT_S
+from orchestrator.environments.remote import RemoteSection
+from orchestrator.errors import ConfigError, Fault, RetryLater
+from orchestrator.scheduling.deadlines import timed
+from orchestrator.secrets import Secrets
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.testing import checking
+from orchestrator.testing.recording import Recording
+from orchestrator.types import Reply, Task
+
+T = TypeVar("T")
+
+_TURNS_IF_ENDLESS = 10
+_ADVICE = {
+    "opening a session": "A run cannot start without one. Check `args`, or that the server is up.",
+    "reset": "It must start any task. If it needs columns of your own, pass rows as tasks=.",
+    "step": "A model can write anything: answer a bad reply with a Step that says what is wrong. "
+    "A rollout that fails is left out of the mean, so the model would not pay for its mistake.",
+    "state": "It must give plain data after any episode, also one that was cut short.",
+}
+_OTHER_ADVICE = "It must work on any instance, whatever that has played."
+
+
+def check_environment(
+    environment: Any, *, tasks: Any = None, replies: checking.Replies = ("1",), max_turns: int = 1000
+) -> None:
+    """Raises AssertionError with every breach found, and ConfigError if the environment cannot be loaded.
+
+    `environment` and `tasks` are whatever a job takes under those keys. `replies` are played in turn, over
+    and over, and must end an episode within `max_turns`.
+    """
+    __tracebackhide__ = True
+    check = _Check(environment, tasks, checking.as_replies(replies), max_turns)
+    name = plugins.name_of(getattr(check.config, "target", f"the {check.config.type} environment"))
+    check.findings.run(name, check.run())
+
+
+class _Broken(Exception):
+    """A call failed, and that has been noted. Only `close` may follow on its session."""
+
+
+class _Hung(Exception):
+    """A call passed its deadline. Each further case could take as long, so the check ends."""
+
+
+class _Check:
+    def __init__(self, environment: Any, tasks: Any, replies: list[Reply], max_turns: int) -> None:
+        tasks = checking.DEFAULT_TASKS if tasks is None else tasks
+        unused = {"policy": "simulated", "graders": "exact"}
+        job = load_job({"environment": environment, "tasks": tasks, "max_turns": max_turns, **unused})
+        if job.environment.brings_its_agent:
+            raise ConfigError(f"the {job.environment.type} environment has no steps to check")
+        self.config = job.environment
+        self._tasks = job.tasks
+        self._replies = replies
+        self._max_turns = max_turns
+        self.findings = checking.Findings()
+        self._telemetry = Telemetry(Secrets())
+        self._stage = self._telemetry.stage("environment")
+        self._hung = False
+        self._environment: Environment
+
+    async def run(self) -> None:
+        self._environment = self.config.build(self._telemetry.secrets)
+        try:
+            with contextlib.suppress(_Hung, _Broken):
+                await self._check(await self._read_tasks())
+        finally:
+            await self._environment.aclose()
+
+    async def _read_tasks(self) -> list[Task]:
+        config = self._tasks
+        if config.from_environment:
+            if not isinstance(self._environment, TaskSource):
+                raise ConfigError(f"the {self.config.type} environment lists no tasks")
+            rows = await self._call("listing the tasks", self._environment.tasks())
+            config = config.model_copy(update={"rows": rows})
+        return checking.first_tasks(config, needs_prompt=self.config.needs_prompt)
+
+    async def _check(self, tasks: list[Task]) -> None:
+        plays = [await self._alone(task, self._replies, self._max_turns) for task in tasks]
+        for task, play in zip(tasks, plays, strict=True):
+            # Invalid actions never reach the environment, so they do not show that it cannot end.
+            if play.whole and not play.ended and play.invalid_steps < play.steps:
+                self.findings.add(
+                    f"the episode did not end in {self._max_turns} turns",
+                    "Return a Step with done=True, or with truncated=True at a limit of your own. "
+                    "If it ends only on the right replies, pass those as replies=.",
+                    _about(task),
+                )
+            if place := play.bare_object():
+                advice = "Graders get JSON: give numbers, text, lists, dicts or arrays."
+                self.findings.add(place, advice, cause="bare object")
+        if plays[0].whole:
+            turns = plays[0].steps if plays[0].ended else min(plays[0].steps, _TURNS_IF_ENDLESS)
+            with contextlib.suppress(_Broken):
+                await self._compare(tasks[0], tasks[-1], turns)
+        odd = {case: Reply(text) for case, text in checking.ODD_TEXTS.items()}
+        odd["a call of an unknown tool"] = Reply(tool_calls=[checking.odd_call("no_such_tool")])
+        for name in plays[0].tools[:1]:
+            odd["a tool call with broken arguments"] = Reply(tool_calls=[checking.odd_call(name)])
+        for case, reply in odd.items():
+            await self._alone(tasks[0], [reply], 1, case)
+        await self._alone(tasks[0], [], 0, "an episode cut off before its first step")
+
+    async def _compare(self, task: Task, other: Task, turns: int) -> None:
+        """Plays one episode in several circumstances. None of them may change it."""
+
+        async def play(session: Session, task: Task, turns: int = turns) -> Recording:
+            await self._play(recording := Recording(), session, task, self._replies, turns, _about(task))
+            return recording
+
+        async with self._session() as session:
+            first = await play(session, task)
+            await play(session, other)
+            await play(session, other, turns=1)  # a limit leaves an episode halfway
+            await self._call("healthy", session.healthy())
+            reused = await play(session, task)
+        beside = await self._side_by_side(task, other, turns)
+        # Last, so that a clock which moved on during any of the plays differs between these two.
+        async with self._session() as session:
+            fresh = await play(session, task)
+        ignored = first.unsteady(fresh)
+        if isinstance(self.config, RemoteSection):  # its state tells of the server too
+            ignored = {place for place in first.values if "the state" in place} | ignored
+        if difference := first.difference(fresh, ignored):
+            self.findings.add(
+                f"two new instances played the same task and replies differently: {difference}",
+                "The rollouts of a task must face one problem. Draw from random.Random(task.seed), "
+                "and keep nothing that changes on the class or in a global.",
+            )
+            return
+        if difference := first.difference(reused, ignored):
+            self.findings.add(
+                f"an episode depends on those that its instance played before: {difference}",
+                "Instances are reused. Set up everything, random numbers included, in reset.",
+            )
+        if beside and (difference := first.difference(beside, ignored)):
+            self.findings.add(
+                f"an episode depends on what another instance plays meanwhile: {difference}",
+                "Instances run side by side. Keep state on self, not on the class, in a global, "
+                "in a file of a fixed name or in the shared `random` module.",
+            )
+
+    async def _side_by_side(self, task: Task, other: Task, turns: int) -> Recording | None:
+        """None if there is room for only one episode at a time."""
+        if self.config.max_sessions == 1:
+            return None
+        plays = [(Recording(), task), (Recording(), other)]
+        try:
+            async with self._session() as one, self._session(beside=True) as two:
+                episodes = [
+                    self._calls(
+                        recording, session, task, self._replies, turns, "two instances at once", beside=True
+                    )
+                    for (recording, task), session in zip(plays, (one, two), strict=True)
+                ]
+                while episodes:
+                    episodes = [episode for episode in episodes if await anext(episode, False)]
+        except RetryLater:
+            return None
+        return plays[0][0]
+
+    async def _alone(self, task: Task, replies: Sequence[Reply], turns: int, case: str = "") -> Recording:
+        recording = Recording()
+        async with self._session() as session:
+            with contextlib.suppress(_Broken):
+                await self._play(recording, session, task, replies, turns, case or _about(task))
+        return recording
+
+    async def _play(
+        self,
+        recording: Recording,
+        session: Session,
+        task: Task,
+        replies: Sequence[Reply],
+        turns: int,
+        case: str,
+    ) -> None:
+        async for _ in self._calls(recording, session, task, replies, turns, case):
+            pass
+
+    async def _calls(
+        self,
+        recording: Recording,
+        session: Session,
+        task: Task,
+        replies: Sequence[Reply],
+        turns: int,
+        case: str,
+        *,
+        beside: bool = False,
+    ) -> AsyncIterator[bool]:
+        """One episode, which pauses after each call so that two can take turns."""
+        given = copy.deepcopy(task)
+        recording.add_reset(await self._call("reset", session.reset(given), _about(task), beside=beside))
+        yield True
+        for reply in itertools.islice(itertools.cycle(replies), turns):
+            if recording.ended:
+                break
+            recording.add_step(await self._call("step", session.step(copy.deepcopy(reply)), case))
+            yield True
+        recording.add_state(await self._call("state", session.state(), case))
+        if repr(given) != repr(task):
+            self.findings.add(
+                "it changes the task", "Other rollouts and the graders share it. Work on a copy."
+            )
+
+    @contextlib.asynccontextmanager
+    async def _session(self, *, beside: bool = False) -> AsyncIterator[Session]:
+        session = await self._call("opening a session", self._environment.open(), beside=beside)
+        try:
+            yield session
+        finally:
+            # After a hang a blocking instance is still in its call, so a close that fails is no news.
+            if self._hung:
+                with contextlib.suppress(Fault):
+                    await timed(session.close(), self._stage, min(CLOSE_TIMEOUT_S, self.config.timeout_s))
+            else:
+                with contextlib.suppress(_Broken):
+                    await self._call("close", session.close())
+
+    async def _call(
+        self, who: str, call: Coroutine[Any, Any, T], case: str = "", *, beside: bool = False
+    ) -> T:
+        watched = self.findings.watch(who, call) if self.config.type == "python" else call
+        try:
+            return await timed(watched, self._stage, self.config.timeout_s)
+        except Fault as fault:
+            if beside and isinstance(fault, RetryLater) and fault.kind != "timeout":
+                raise
+            message = self._telemetry.message(fault)
+            if fault.kind == "timeout":
+                advice = "Raise timeout_s if it needs longer. The check stopped here."
+                self.findings.add_fault(who, message, advice, case)
+                self._hung = True
+                raise _Hung from None
+            advice = (
+                "The rollout would fail." if fault.kind == "bad_step" else _ADVICE.get(who, _OTHER_ADVICE)
+            )
+            self.findings.add_fault(who, message, advice, case)
+            raise _Broken from None
+
+
+def _about(task: Task) -> str:
+    return f"the task {task.id!r}"
