@@ -139,6 +139,15 @@ async def test_an_episode_whose_replica_is_gone_fails_on_resume(tmp_path):
     assert (rollout.reward, rollout.error.kind) == (None, "episode_lost")
 
 
+async def test_a_replica_that_dies_before_grading_is_no_outage(tmp_path):
+    async def killer(trajectory):
+        os.kill(pids(tmp_path, "server")[0], signal.SIGKILL)
+        return 0
+
+    (rollout,) = await play(tmp_path, section(tmp_path), graders=[{"target": killer}, "episode"])
+    assert (rollout.reward, rollout.error.kind) == (None, "episode_lost")
+
+
 async def test_openenv_servers_are_managed_the_same_way(tmp_path):
     script = (
         "import os, threading\nfrom orchestrator.testing import SimulatedEnvironment\n"
