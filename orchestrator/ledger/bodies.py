@@ -1,4 +1,8 @@
-"""A trajectory as the ledger stores it. The task is left out: it is stored once for all its rollouts."""
+"""A trajectory as the ledger stores it. The task is left out: it is stored once for all its rollouts.
+
+A body is JSON. Token records, if there are any, follow it after a zero byte, which JSON cannot hold. They are
+MessagePack: exact, half the size, and out of the way of secret masking.
+"""
 
 from typing import Any
 
@@ -6,7 +10,7 @@ import msgspec
 
 from orchestrator import codec
 from orchestrator.secrets import Secrets
-from orchestrator.types import Message, StopReason, Task, Trajectory, Turn
+from orchestrator.types import Message, StopReason, Task, TokenRecord, Trajectory, Turn
 
 
 class _Body(msgspec.Struct, omit_defaults=True):
@@ -18,14 +22,19 @@ class _Body(msgspec.Struct, omit_defaults=True):
 
 
 _decode_body = msgspec.json.Decoder(_Body).decode
+_unpack = msgspec.msgpack.Decoder(list[TokenRecord]).decode
 
 
 def encode_trajectory(trajectory: Trajectory, secrets: Secrets) -> bytes:
     body = _Body(
         trajectory.messages, trajectory.turns, trajectory.stop_reason, trajectory.state, trajectory.tools
     )
-    return secrets.mask_json(codec.dumps(body))
+    masked = secrets.mask_json(codec.dumps(body))
+    return masked + b"\0" + msgspec.msgpack.encode(trajectory.tokens) if trajectory.tokens else masked
 
 
 def decode_trajectory(data: bytes, task: Task) -> Trajectory:
-    return Trajectory(task=task, **msgspec.structs.asdict(_decode_body(data)))
+    tokens = []
+    if (end := data.find(b"\0")) >= 0:
+        data, tokens = data[:end], _unpack(memoryview(data)[end + 1 :])
+    return Trajectory(task=task, tokens=tokens, **msgspec.structs.asdict(_decode_body(data)))

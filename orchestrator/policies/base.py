@@ -69,6 +69,14 @@ class PolicySection(CallLimits):
     def max_tokens(self) -> int | None:
         return None
 
+    @property
+    def refuses_token_mismatch(self) -> bool:
+        return False
+
+    def replicas(self) -> dict[str, "PolicySection"]:
+        """If there are several servers: the settings for each alone, by a name that is safe to show."""
+        return {}
+
     def build(self, secrets: Secrets) -> Policy:
         """Called on the event loop."""
         raise NotImplementedError

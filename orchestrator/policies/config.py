@@ -1,9 +1,10 @@
 """The `policy` section."""
 
 import difflib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from orchestrator.config.base import Target, Url, Variable, bad_keys
 from orchestrator.config.choice import by_type
@@ -25,16 +26,38 @@ _SAMPLING = """
 """.split()  # noqa: SIM905
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 TOKEN_LIMIT_KEYS = ("max_completion_tokens", "max_tokens")
+MAX_REPLICAS = 1024
 
 
-class OpenAIConfig(PolicySection):
+def _urls(value: Any) -> str | list[str]:
+    # Not left to a union, which would report each mistake once for each of its members.
+    if not isinstance(value, list | tuple):
+        return TypeAdapter[str](Url).validate_python(value)
+    if not 0 < len(value) <= MAX_REPLICAS:
+        raise ValueError(f"list between 1 and {MAX_REPLICAS} URLs")
+    urls = TypeAdapter(list[Url]).validate_python(value)
+    if len({url.rstrip("/") for url in urls}) < len(urls):
+        raise ValueError("list each replica once")
+    return urls
+
+
+class _GivesTokens(PolicySection):
+    on_token_mismatch: Literal["split", "refuse"] = "split"
+
+    @property
+    def refuses_token_mismatch(self) -> bool:
+        return self.on_token_mismatch == "refuse"
+
+
+class OpenAIConfig(_GivesTokens):
     type: Literal["openai"]
-    base_url: Url
+    base_url: Annotated[str | list[str], BeforeValidator(_urls)]
     model: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
     api_key_env: Variable | None = DEFAULT_KEY_VARIABLE
     sampling: dict[str, Any] = Field(default_factory=dict)
     extra_body: dict[str, Any] = Field(default_factory=dict)
     stream: bool = False
+    tokens: Literal["vllm", "sglang", "llama.cpp"] | None = None
 
     operational = PolicySection.operational | {"base_url", "api_key_env", "stream"}
 
@@ -58,26 +81,45 @@ class OpenAIConfig(PolicySection):
             raise bad_keys(problems)
         return sampling
 
+    @model_validator(mode="after")
+    def _tokens_come_whole(self) -> Self:
+        if self.tokens and self.stream:
+            raise bad_keys({"stream": "token ids are read from whole replies: remove `stream` or `tokens`"})
+        return self
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.base_url] if isinstance(self.base_url, str) else self.base_url
+
     @property
     def simulated(self) -> bool:
         return self.model == "simulated"
 
     @property
     def endpoint(self) -> object:
-        return self.base_url.rstrip("/")
+        return frozenset(url.rstrip("/") for url in self.urls)
 
     @property
     def max_tokens(self) -> int | None:
         limits = (self.sampling.get(key) for key in TOKEN_LIMIT_KEYS)
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
+    def replicas(self) -> dict[str, PolicySection]:
+        if len(self.urls) == 1:
+            return {}
+        return {
+            f"{number} ({urlsplit(url).netloc})": self.model_copy(update={"base_url": url})
+            for number, url in enumerate(self.urls, 1)
+        }
+
     def build(self, secrets: Secrets) -> Policy:
+        from orchestrator.policies.llama_cpp import LlamaCppPolicy
         from orchestrator.policies.openai import OpenAIPolicy
 
-        return OpenAIPolicy(self, secrets)
+        return (LlamaCppPolicy if self.tokens == "llama.cpp" else OpenAIPolicy)(self, secrets)
 
 
-class PythonPolicyConfig(PolicySection):
+class PythonPolicyConfig(_GivesTokens):
     type: Literal["python"]
     target: Target
     args: dict[str, Any] = Field(default_factory=dict)

@@ -5,7 +5,8 @@ import typing
 from collections.abc import Awaitable
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.policies.base import Episode, EpisodicPolicy, PolicySection, RemotePolicy, Tools
+from orchestrator.policies.base import Episode, EpisodicPolicy, Policy, PolicySection, RemotePolicy, Tools
+from orchestrator.policies.replicas import Replica, Replicas
 from orchestrator.scheduling.guard import Guard
 from orchestrator.scheduling.throttle import Throttle
 from orchestrator.scheduling.weights import Weights
@@ -20,9 +21,17 @@ class GuardedPolicy:
     def __init__(
         self, config: PolicySection, secrets: Secrets, throttle: Throttle, weights: Weights | None = None
     ) -> None:
-        self._policy = config.build(secrets)
         self._token_gate = throttle.tokens
         self._weights = weights or Weights()
+        self._policy: Policy
+        if servers := config.replicas():
+            replicas = [
+                Replica(name, typing.cast(RemotePolicy, s.build(secrets))) for name, s in servers.items()
+            ]
+            self._policy = Replicas(replicas, config.timeout_s, throttle.stage, self._weights)
+            config = config.model_copy(update={"timeout_s": self._policy.longest_try_s})
+        else:
+            self._policy = config.build(secrets)
         self.remote = typing.cast(RemotePolicy, self._policy) if hasattr(self._policy, "probe") else None
         self.episodic = typing.cast(EpisodicPolicy, self._policy) if hasattr(self._policy, "end") else None
         self._guard = Guard(config, throttle, self.remote.probe if self.remote else None, self._weights)

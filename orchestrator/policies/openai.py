@@ -1,18 +1,21 @@
 """OpenAI-compatible chat completions. A reply that is broken or cut off in transit is never a reply."""
 
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import msgspec
 from yarl import URL
 
 from orchestrator import codec, net
-from orchestrator.errors import Refused, RetryLater
+from orchestrator.errors import Refused, RetryLater, StopRun
 from orchestrator.policies.base import Episode, Tools
 from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, TOKEN_LIMIT_KEYS, OpenAIConfig
 from orchestrator.policies.openai_errors import classify
 from orchestrator.policies.openai_stream import read_stream
 from orchestrator.secrets import Secrets
 from orchestrator.types import Message, Reply, StopReason, text_of
+
+T = TypeVar("T")
 
 _PROBE = [{"role": "user", "content": "Say OK."}]
 _PROBE_TOKENS = 16
@@ -21,27 +24,36 @@ _CUT_OFF = ("length", "model_length", "max_tokens")
 
 
 class OpenAIPolicy:
+    """Talks to one server."""
+
     def __init__(self, config: OpenAIConfig, secrets: Secrets) -> None:
         self._config = config
         variable = config.api_key_env
         needed_by = None if variable == DEFAULT_KEY_VARIABLE else "api_key_env"  # local servers need no key
         key = secrets.read(variable, needed_by=needed_by) if variable else None
         self._has_key = key is not None
-        base = URL(config.base_url)
+        (url,) = config.urls
+        base = URL(url)
         path = base.path.rstrip("/").removesuffix("/chat/completions")
         self._url = base.with_path(f"{path}/chat/completions").with_query(base.query)
         self._body: dict[str, Any] = {"model": config.model}
         if config.stream:
             self._body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if config.tokens:
+            self._body["logprobs"] = True
+        self._read: Callable[[dict[str, Any]], Reply] = parse
+        if config.tokens in ("vllm", "sglang"):
+            self._body["return_token_ids"] = True
+            self._read = self._parse_with_ids
         self._body |= config.sampling | config.extra_body
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._http = net.client(config.base_url, headers)
+        self._http = net.client(url, headers)
 
     async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
         body = {**self._body, "messages": [m if len(m) == 2 else _for_the_wire(m) for m in messages]}
         if tools:
             body["tools"] = tools
-        return await self._post(body)
+        return await self._complete(body, episode) or Reply(stop=StopReason.CONTEXT_OVERFLOW)
 
     async def probe(self, *, brief: bool = True) -> Reply:
         body = {**self._body, "messages": _PROBE}
@@ -50,14 +62,35 @@ class OpenAIPolicy:
                 body.pop(key, None)
         if brief:
             body[next((key for key in TOKEN_LIMIT_KEYS if key in body), "max_tokens")] = _PROBE_TOKENS
-        return await self._post(body)
+        return await self._complete(body, None) or Reply(stop=StopReason.CONTEXT_OVERFLOW)
 
     async def aclose(self) -> None:
         await self._http.close()
 
-    async def _post(self, body: dict[str, Any]) -> Reply:
+    def _complete(self, body: dict[str, Any], episode: Episode | None) -> Awaitable[Reply | None]:
+        return self._post(self._url, body, self._read)
+
+    def _parse_with_ids(self, completion: dict[str, Any]) -> Reply:
+        reply, choice = parse(completion), completion["choices"][0]
+        if self._config.tokens == "vllm":
+            prompt, sampled = completion.get("prompt_token_ids"), choice.get("token_ids")
+        else:
+            prompt, sampled = choice.get("prompt_token_ids"), choice.get("response_token_ids")
+        if prompt is None or (sampled is None and reply.completion_tokens):
+            raise StopRun(
+                f"{net.origin(self._url)} answered without token ids. Check that `tokens` "
+                f"({self._config.tokens}) names this server, and that its version has return_token_ids.",
+                kind="no_token_ids",
+            )
+        reply.prompt_ids, reply.completion_ids = msgspec.convert([prompt, sampled or []], list[list[int]])
+        entries = (choice.get("logprobs") or {}).get("content") or ()
+        reply.logprobs = msgspec.convert([entry.get("logprob") for entry in entries], list[float | None])
+        return reply
+
+    async def _post(self, url: URL, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T | None:
+        """None if the prompt does not fit the context."""
         try:
-            async with self._http.post(self._url, data=codec.dumps(body), allow_redirects=False) as response:
+            async with self._http.post(url, data=codec.dumps(body), allow_redirects=False) as response:
                 status, headers = response.status, response.headers
                 if status != 200:
                     error = await net.read_body(response)
@@ -67,7 +100,7 @@ class OpenAIPolicy:
                     else:
                         completion = codec.loads(await net.read_body(response))
                     if not completion.get("error") and completion.get("object") != "error":
-                        return parse(completion)
+                        return read(completion)
                     error = codec.dumps(completion)
         except net.TRANSPORT_ERRORS as broken:
             raise net.transport_fault(broken, self._url) from None
@@ -78,7 +111,7 @@ class OpenAIPolicy:
             raise RetryLater(message, kind="bad_reply") from None
         if fault := classify(status, headers, error, self._config, has_key=self._has_key):
             raise fault
-        return Reply(stop=StopReason.CONTEXT_OVERFLOW)
+        return None
 
 
 def _for_the_wire(message: Message) -> Message:

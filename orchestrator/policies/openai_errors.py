@@ -30,7 +30,7 @@ def classify(
         code = error.get("code")
         status = code if isinstance(code, int) and 400 <= code < 600 else 500
     signs = f"{error.get('type')} {error.get('code')} {error['message']}"
-    said = net.status_line(status, config.base_url, error)
+    said = net.status_line(status, config.urls[0], error)
 
     # A daily quota comes with a suggested wait of seconds, which would never be enough.
     if status == 402 or _NO_CREDIT.search(signs) or (status == 429 and b"PerDay" in body):

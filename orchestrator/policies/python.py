@@ -1,5 +1,7 @@
 """A user's function as the policy."""
 
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,32 +10,65 @@ import msgspec
 from orchestrator import plugins
 from orchestrator.errors import Refused
 from orchestrator.policies.base import Episode, Tools
+from orchestrator.policies.tokens import held_ids
 from orchestrator.types import Message, Reply
+
+_ARRAYS = ("prompt_ids", "completion_ids", "logprobs")
 
 
 class PythonPolicy:
     def __init__(self, target: Any, args: Mapping[str, Any]) -> None:
         function = plugins.load_callable(target, args)
         self._name = plugins.name_of(target)
-        plugins.check_signature(function, self._name, "messages")
-        self._takes_tools = plugins.accepts(function, "messages", tools=())
+        self._takes_ids = _names(function, "held_ids")
+        checked = functools.partial(function, held_ids=[]) if self._takes_ids else function
+        plugins.check_signature(checked, self._name, "messages")
+        self._takes_tools = plugins.accepts(checked, "messages", tools=())
         self._threads = plugins.Threads()
         self._call = self._threads.wrap(function)
 
     async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
         # Copies, so that a policy which edits its prompt does not rewrite the trajectory.
         prompt = [dict(message) for message in messages]
-        reply = await (self._call(prompt, tools=tools) if tools and self._takes_tools else self._call(prompt))
+        extras: dict[str, Any] = {"tools": tools} if tools and self._takes_tools else {}
+        if self._takes_ids:
+            extras["held_ids"] = held_ids(episode.trajectory)
+        reply = await self._call(prompt, **extras)
         if isinstance(reply, str):
             return Reply(reply)
         if not isinstance(reply, Reply):
             problem = f"returned {type(reply).__name__}; return text or a Reply"
         else:
             try:
-                return msgspec.convert(msgspec.structs.asdict(reply), Reply)
-            except msgspec.ValidationError as error:
+                return _checked(reply)
+            except ValueError as error:
                 problem = f"returned a malformed Reply: {error}"
         raise Refused(f"{self._name} {problem}", kind="bad_reply")
 
     async def aclose(self) -> None:
         self._threads.close()
+
+
+def _names(function: Any, parameter: str) -> bool:
+    """By name only: a function that hands its **kwargs to a client must not be sent the ids."""
+    try:
+        return parameter in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _checked(given: Reply) -> Reply:
+    fields = msgspec.structs.asdict(given)
+    if given.prompt_ids is None and given.completion_ids is None and given.logprobs is None:
+        return msgspec.convert(fields, Reply)
+    fields |= {name: fields[name].tolist() for name in _ARRAYS if hasattr(fields[name], "tolist")}
+    reply = msgspec.convert(fields, Reply)
+    if reply.prompt_ids is None or reply.completion_ids is None:
+        raise ValueError("give both prompt_ids and completion_ids")
+    if reply.logprobs is not None and len(reply.logprobs) != len(reply.completion_ids):
+        raise ValueError(
+            f"it has {len(reply.logprobs)} logprobs for {len(reply.completion_ids)} completion_ids"
+        )
+    reply.prompt_tokens = reply.prompt_tokens or len(reply.prompt_ids)
+    reply.completion_tokens = reply.completion_tokens or len(reply.completion_ids)
+    return reply

@@ -12,6 +12,7 @@ from orchestrator.config.job import JobConfig
 from orchestrator.environments.base import AgentSession, Session
 from orchestrator.environments.pool import SessionPool
 from orchestrator.errors import Fault, Refused, Replay, StopRun
+from orchestrator.policies import tokens
 from orchestrator.policies.base import Episode
 from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.deadlines import Allowance, timed
@@ -92,6 +93,7 @@ class Player:
         step = await self._ask(session.reset(trajectory.task), allowance)
         trajectory.tools = step.tools
         _show_first(messages, step)
+        has_ids = False
         while not (step.done or step.truncated):
             if len(turns) >= self._job.max_turns:
                 trajectory.stop_reason = StopReason.MAX_TURNS
@@ -101,6 +103,9 @@ class Player:
             reply = await self._reply(trajectory, episode)
             if reply.stop is not StopReason.CONTEXT_OVERFLOW:
                 turns.append(_record(messages, reply, episode))
+                if has_ids or reply.completion_ids is not None:
+                    self._join(trajectory, reply, first=not has_ids)
+                    has_ids = True
             if reply.stop is not None:
                 trajectory.stop_reason = reply.stop
                 break
@@ -128,6 +133,20 @@ class Player:
         self._telemetry.prompt_tokens += reply.prompt_tokens
         self._telemetry.completion_tokens += reply.completion_tokens
         return reply
+
+    def _join(self, trajectory: Trajectory, reply: Reply, *, first: bool) -> None:
+        turn, counts = len(trajectory.turns) - 1, self._telemetry.token_records
+        # Earlier turns that came without ids are missing from the record too.
+        for number, given in [*((n, Reply()) for n in range(turn if first else 0)), (turn, reply)]:
+            if mismatch := tokens.join(trajectory.tokens, number, given):
+                fault = Refused(mismatch.reason, kind="token_mismatch")
+                if self._job.policy.refuses_token_mismatch:
+                    counts["refused"] += 1
+                    raise _PolicyFault(fault)
+                counts[mismatch.label] += 1
+                self._telemetry.stage("policy").note(f"token record: {mismatch.label}", fault)
+        if tokens.lacks_logprobs(trajectory.tokens, turn):
+            counts["no_logprobs"] += 1
 
     def _failure(self, stage: str, fault: Fault) -> Failure:
         self._telemetry.stage(stage).note("rollout failed", fault)

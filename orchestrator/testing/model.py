@@ -6,8 +6,9 @@ import operator
 import random
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from aiohttp import web
 
 from orchestrator import codec
@@ -19,6 +20,7 @@ _SUM = re.compile(r"(?<!\d)(\d{1,18}) ?([-+*]) ?(\d{1,18})")
 _HINT = re.compile(r"(?<!\d)(\d{1,3}) is too (low|high)")
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _MISTAKES = 0.2
+_START, _END = 256, 257  # of a message; lower ids are the bytes of its text
 
 
 def _answer(messages: list[Message], rng: random.Random, mistakes: float) -> Reply:
@@ -49,6 +51,9 @@ class SimulatedModel(LoopbackServer):
     `reply` is a function from messages to text or a `Reply`, in place of the built-in rules, which get
     `mistake_rate` of their replies wrong. `fault_rate` is the share of calls that get a 429, a 5xx or a
     dropped connection. `latency_s` is the median delay.
+
+    With `tokens`, a request with `return_token_ids` gets ids in that server's form. Ids below 256 are bytes
+    of UTF-8, 256 starts a message and 257 ends it. Logprobs are arbitrary. A `Reply` may bring its own.
     """
 
     def __init__(
@@ -58,6 +63,7 @@ class SimulatedModel(LoopbackServer):
         mistake_rate: float = 0.0,
         fault_rate: float = 0.0,
         latency_s: float = 0.0,
+        tokens: Literal["vllm", "sglang"] | None = None,
         seed: int = 0,
         port: int = 0,
     ) -> None:
@@ -66,6 +72,7 @@ class SimulatedModel(LoopbackServer):
         self._reply = reply or (lambda messages: _answer(messages, self._random, mistake_rate))
         self.fault_rate = fault_rate
         self.latency_s = latency_s
+        self.tokens = tokens
         self.calls = 0
         self.answers = 0
 
@@ -84,10 +91,41 @@ class SimulatedModel(LoopbackServer):
         await asyncio.sleep(self.latency_s * math.exp(self._random.gauss(0, 0.5)))
         reply = self._reply(body["messages"])
         self.answers += 1
-        return _respond(Reply(reply) if isinstance(reply, str) else reply, stream=bool(body.get("stream")))
+        reply = Reply(reply) if isinstance(reply, str) else reply
+        form = self.tokens if body.get("return_token_ids") else None
+        return _respond(_with_ids(reply, body) if form else reply, form, stream=bool(body.get("stream")))
 
 
-def _respond(reply: Reply, *, stream: bool) -> web.Response:
+def _spell(text: str, calls: list[dict[str, Any]]) -> list[int]:
+    functions = (call.get("function") or {} for call in calls)
+    written = "".join(f"\n{function.get('name')}({function.get('arguments')})" for function in functions)
+    return [*codec.clean_text(text + written).encode(), _END]
+
+
+def _with_ids(reply: Reply, body: dict[str, Any]) -> Reply:
+    prompt, sampled, logprobs = reply.prompt_ids, reply.completion_ids, reply.logprobs
+    if prompt is None:
+        prompt = []
+        for message in body["messages"]:
+            prompt += [_START, *f"{message.get('role')}\n".encode()]
+            prompt += _spell(text_of(message), message.get("tool_calls") or [])
+        prompt += [_START, *b"assistant\n"]
+    if sampled is None:
+        # Reasoning is sampled but never sent back, so it rewrites the prefix, as with real templates.
+        sampled = _spell((reply.reasoning or "") + reply.text, reply.tool_calls)[: -1 if reply.stop else None]
+    if logprobs is None:
+        logprobs = [-(token % 16 + 1) / 16 for token in sampled]
+    return msgspec.structs.replace(
+        reply,
+        prompt_ids=prompt,
+        completion_ids=sampled,
+        logprobs=logprobs if body.get("logprobs") else None,
+        prompt_tokens=len(prompt),
+        completion_tokens=len(sampled),
+    )
+
+
+def _respond(reply: Reply, form: str | None, *, stream: bool) -> web.Response:
     calls = [{"index": index, **call} if stream else call for index, call in enumerate(reply.tool_calls)]
     message = {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning, "tool_calls": calls}
     finish = "length" if reply.stop else "tool_calls" if calls else "stop"
@@ -96,6 +134,13 @@ def _respond(reply: Reply, *, stream: bool) -> web.Response:
         "choices": [{"index": 0, "delta" if stream else "message": message, "finish_reason": finish}],
         "usage": {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens},
     }
+    choice = completion["choices"][0]
+    if form == "vllm":
+        completion["prompt_token_ids"], choice["token_ids"] = reply.prompt_ids, reply.completion_ids
+    elif form == "sglang":
+        choice["prompt_token_ids"], choice["response_token_ids"] = reply.prompt_ids, reply.completion_ids
+    if form and reply.logprobs is not None:
+        choice["logprobs"] = {"content": [{"logprob": logprob} for logprob in reply.logprobs]}
     if stream:
         events = b"data: %b\n\ndata: [DONE]\n\n" % codec.dumps(completion)
         return web.Response(body=events, content_type="text/event-stream")

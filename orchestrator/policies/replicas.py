@@ -1,0 +1,164 @@
+"""Several servers of one model, as one policy.
+
+A replica's death is not a call's fault: the call moves on within the same try. As in the breaker, a
+harmless probe tells the two apart. A fault comes out only if the call caused it or no replica is left.
+"""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Sequence
+
+from orchestrator.errors import Fault, RetryLater, StopRun, as_fault
+from orchestrator.policies.base import Episode, RemotePolicy, Tools
+from orchestrator.scheduling.breaker import LONGEST_PROBE_GAP_S
+from orchestrator.scheduling.gates import cancel_all
+from orchestrator.scheduling.guard import PROBE_TIMEOUT_S
+from orchestrator.scheduling.limits import backoff
+from orchestrator.scheduling.weights import Weights
+from orchestrator.telemetry.stats import Stage
+from orchestrator.types import Message, Reply
+
+# Moving costs a whole prompt's computation, so the gap in calls in flight must be wide in both senses.
+UNEVEN_RATIO = 1.5
+UNEVEN_CALLS = 8
+_SIGNS_OF_LIFE = ("rate_limited", "aborted")
+
+
+class Replica:
+    __slots__ = ("check", "dropped", "load", "name", "policy", "revival")
+
+    def __init__(self, name: str, policy: RemotePolicy) -> None:
+        self.name = name
+        self.policy = policy
+        self.load = 0
+        self.dropped = False
+        self.check: asyncio.Task[None] | None = None
+        self.revival: asyncio.Task[None] | None = None
+
+
+def choose(candidates: Sequence[Replica], home: Replica | None, turn: int) -> Replica:
+    """`home` unless load is uneven, else the least loaded. Equals are taken in turn."""
+    start = turn % len(candidates)
+    idlest = min((*candidates[start:], *candidates[:start]), key=lambda replica: replica.load)
+    if home is None or home not in candidates:
+        return idlest
+    return home if home.load <= max(idlest.load * UNEVEN_RATIO, idlest.load + UNEVEN_CALLS) else idlest
+
+
+class Replicas:
+    def __init__(self, replicas: list[Replica], timeout_s: float, stage: Stage, weights: Weights) -> None:
+        self._replicas = replicas
+        self._timeout_s = timeout_s
+        self._probe_timeout_s = min(timeout_s, PROBE_TIMEOUT_S)
+        self._stage = stage
+        self._weights = weights
+        self._placed = 0
+
+    @property
+    def longest_try_s(self) -> float:
+        """A try may wait for each replica in turn, and for its probe. The guard's deadline must allow it."""
+        return len(self._replicas) * (self._timeout_s + self._probe_timeout_s) + 1
+
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
+        untried = [*self._replicas]
+        while True:
+            # With all of them dropped, calls still go out, so that the breaker sees the outage.
+            candidates = [replica for replica in untried if not replica.dropped] or untried
+            replica = choose(candidates, episode.memory, self._placed)
+            if replica is not episode.memory:
+                episode.memory = replica
+                self._placed += 1
+            replica.load += 1
+            try:
+                reply = await _within(
+                    self._timeout_s, replica, replica.policy.generate(messages, tools, episode)
+                )
+            except RetryLater as fault:
+                untried.remove(replica)
+                dead = fault.kind not in _SIGNS_OF_LIFE and await self._is_dead(replica)
+                if not dead or all(other.dropped for other in untried):
+                    episode.memory = None  # a replica that fails only real work must not get every retry
+                    raise
+                self._stage.error(fault)
+                self._stage.retry(fault)
+            else:
+                self._take_back(replica)
+                return reply
+            finally:
+                replica.load -= 1
+
+    async def probe(self, *, brief: bool = True) -> Reply:
+        """The first answer from any replica."""
+        probes = [asyncio.create_task(self._probe(replica, brief=brief)) for replica in self._replicas]
+        faults = []
+        try:
+            for probe in asyncio.as_completed(probes):
+                if isinstance(answer := await probe, Reply):
+                    return answer
+                faults.append(answer)
+        finally:
+            await cancel_all(*probes)
+        # A refusal is an answer, and a replica that may come back is a reason not to stop yet.
+        raise min(faults, key=lambda fault: (isinstance(fault, StopRun), isinstance(fault, RetryLater)))
+
+    async def aclose(self) -> None:
+        # Checks first: one that ends starts a revival.
+        await cancel_all(*(replica.check for replica in self._replicas if replica.check))
+        await cancel_all(*(replica.revival for replica in self._replicas if replica.revival))
+        for replica in self._replicas:
+            await replica.policy.aclose()
+
+    async def _is_dead(self, replica: Replica) -> bool:
+        """Calls that fail together share one probe."""
+        if not replica.dropped:
+            if replica.check is None or replica.check.done():
+                replica.check = asyncio.create_task(self._check(replica))
+            await asyncio.shield(replica.check)
+        return replica.dropped
+
+    async def _check(self, replica: Replica) -> None:
+        if isinstance(fault := await self._probe(replica), Fault) and _is_silence(fault):
+            replica.dropped = True
+            self._stage.note(f"dropped replica {replica.name}", fault)
+            if replica.revival is None or replica.revival.done():
+                replica.revival = asyncio.create_task(self._revive(replica, fault))
+
+    async def _revive(self, replica: Replica, answer: Reply | Fault) -> None:
+        probes = 0
+        while replica.dropped:
+            probes += 1
+            asked = answer.after_s if isinstance(answer, RetryLater) else None
+            gap = backoff(probes, random.random, LONGEST_PROBE_GAP_S)
+            await asyncio.sleep(max(gap, min(asked or 0, PROBE_TIMEOUT_S)))
+            if self._weights.paused:
+                await self._weights.passable(self._stage)
+            if replica.dropped:
+                answer = await self._probe(replica)
+
+    async def _probe(self, replica: Replica, *, brief: bool = True) -> Reply | Fault:
+        answer: Reply | Fault
+        seconds = self._probe_timeout_s if brief else self._timeout_s
+        try:
+            answer = await _within(seconds, replica, replica.policy.probe(brief=brief))
+        except Exception as error:
+            answer = as_fault(error)
+        if not _is_silence(answer):
+            self._take_back(replica)
+        return answer
+
+    def _take_back(self, replica: Replica) -> None:
+        if replica.dropped:
+            replica.dropped = False
+            self._stage.log.info(f"took back replica {replica.name}")
+
+
+def _is_silence(answer: Reply | Fault) -> bool:
+    return isinstance(answer, RetryLater | StopRun) and answer.kind not in _SIGNS_OF_LIFE
+
+
+async def _within(seconds: float, replica: Replica, call: Awaitable[Reply]) -> Reply:
+    try:
+        async with asyncio.timeout(seconds):
+            return await call
+    except TimeoutError:
+        raise RetryLater(f"no answer from {replica.name} within {seconds:g} s", kind="timeout") from None
