@@ -1,0 +1,209 @@
+"""The one connection to an RLlink server: sends episodes and fetches weights, in the background.
+
+A batch is sent at most once. EPISODES_AND_GET_STATE is never used: after it the server reads nothing until
+it has trained, so one short batch would hang it until it is restarted. Asking until the weights change has
+the same effect and no such risk.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+import numpy as np
+import structlog
+
+from orchestrator.errors import Fault, RetryLater, StopRun
+from orchestrator.rllib import frames, streams
+from orchestrator.rllib.config import RLlinkConfig
+from orchestrator.scheduling.gates import cancel_all
+
+BACKLOG_BATCHES = 4
+"""Actions are held once this many batches wait to be sent."""
+# The server's time to read a message grows with the square of its size.
+MESSAGE_BYTES = 8 * 2**20
+FIRST_POLL_S, LONGEST_POLL_S = 0.02, 0.5
+
+
+class Link:
+    def __init__(self, config: RLlinkConfig, log: structlog.stdlib.BoundLogger) -> None:
+        self._config = config
+        self._log = log
+        self.name = f"the RLlink server at {streams.address(config.host, config.port)}"
+        self.weights: frames.Weights = {}
+        self.version: int | None = None
+        self._streams: streams.Streams | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._verdict: StopRun | None = None
+        self._unsent: deque[tuple[bytes, int]] = deque()
+        self._unsent_steps = 0
+        self._fetched_at = 0.0
+        # Counted, since a fetch that was under way before a demand does not meet it.
+        self._demands, self._demands_met = 1, 0
+        self._updating = False
+        self._sending = False
+        self._closing = False
+
+    def demand(self) -> None:
+        """Fetch the weights before the next action."""
+        self._demands += 1
+
+    def report(self, episode: bytes, steps: int) -> None:
+        self._unsent.append((episode, steps))
+        self._unsent_steps += steps
+        if self._unsent_steps >= self._config.batch_steps:
+            self._working()
+
+    async def ready(self) -> None:
+        """Wait until `weights` may be acted on. A fault of the background work is raised here."""
+        try:
+            if self._verdict is not None:
+                raise self._verdict
+            while self._holds_actions():
+                await asyncio.shield(self._working())
+        except StopRun:
+            self._verdict = None
+            raise
+        if self._stale():
+            self._working()
+
+    async def aclose(self) -> None:
+        """Send what is left, even if it is less than a batch."""
+        self._closing = True
+        try:
+            if self._task is not None:
+                if not self._unsent and not self._sending:
+                    await cancel_all(self._task)
+                else:
+                    with contextlib.suppress(Fault):
+                        await self._task
+            if self._unsent:
+                await self._send_batch()
+        finally:
+            self._disconnect()
+            self._note_lost(len(self._unsent), "were not sent")
+
+    def _holds_actions(self) -> bool:
+        most = self._config.batch_steps * (1 if self._config.wait_for_update else BACKLOG_BATCHES)
+        return self._updating or self._demands > self._demands_met or self._unsent_steps >= most
+
+    def _stale(self) -> bool:
+        interval = self._config.refresh_s
+        return interval is not None and time.monotonic() - self._fetched_at >= interval
+
+    def _working(self) -> asyncio.Task[None]:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._work())
+            self._task.add_done_callback(self._worked)
+        return self._task
+
+    def _worked(self, task: asyncio.Task[None]) -> None:
+        # Nobody may be waiting. After any other fault the next action connects again, and meets it itself.
+        if not task.cancelled() and isinstance(error := task.exception(), StopRun):
+            self._verdict = error
+
+    async def _work(self) -> None:
+        config = self._config
+        if self._stale():
+            await self._fetch()
+        while not self._closing:
+            if self._demands > self._demands_met:
+                await self._fetch()
+            elif self._unsent_steps >= config.batch_steps:
+                self._updating = config.wait_for_update
+                try:
+                    await self._send_batch()
+                    if config.wait_for_update:
+                        await self._await_update()
+                finally:
+                    self._updating = False
+            else:
+                return
+
+    async def _await_update(self) -> None:
+        config, began, gap = self._config, time.monotonic(), FIRST_POLL_S
+        while not self._closing and not await self._fetch():
+            if time.monotonic() - began >= config.timeout_s:
+                raise StopRun(
+                    f"{self.name} took a batch, but had no new weights after {config.timeout_s:g} s. Set "
+                    f"batch_steps ({config.batch_steps:,}) to its train_batch_size_per_learner, or raise "
+                    "timeout_s.",
+                    kind="no_update",
+                )
+            await asyncio.sleep(gap)
+            gap = min(1.5 * gap, LONGEST_POLL_S)
+
+    async def _fetch(self) -> bool:
+        """Whether the weights changed. Their number cannot tell: it stays 0 through the first update."""
+        demands = self._demands
+        message = await self._ask(frames.frame("GET_STATE"), "SET_STATE")
+        try:
+            weights, self.version = frames.state_in(message)
+        except ValueError as error:
+            raise self._not_rllink(error) from None
+        self._fetched_at, self._demands_met = time.monotonic(), demands
+        old = self.weights
+        if weights.keys() == old.keys() and all(np.array_equal(weights[key], old[key]) for key in old):
+            return False
+        self.weights = weights
+        return True
+
+    async def _send_batch(self) -> None:
+        ping = frames.frame("PING")
+        await self._ask(ping, "PONG")  # finding the connection dead now costs no episode
+        left = len(self._unsent)
+        while left:
+            episodes, size = list[msgspec.Raw](), 0
+            while left and (not episodes or size + len(self._unsent[0][0]) <= MESSAGE_BYTES):
+                episode, steps = self._unsent.popleft()
+                episodes.append(msgspec.Raw(episode))
+                size, left = size + len(episode), left - 1
+                self._unsent_steps -= steps
+            self._sending = True
+            try:
+                # Episodes get no answer. That a later message gets one shows that they were read.
+                await self._ask(frames.frame("EPISODES", episodes=episodes) + ping, "PONG")
+            except BaseException:
+                self._note_lost(len(episodes), "were not acknowledged, and are not sent again")
+                raise
+            finally:
+                self._sending = False
+
+    async def _ask(self, request: bytes, answer: str) -> dict[str, Any]:
+        config = self._config
+        deadline = asyncio.timeout(config.timeout_s)
+        try:
+            self._streams = self._streams or await streams.connect(config.host, config.port)
+            reader, writer = self._streams
+            async with deadline:
+                if writer.is_closing():
+                    raise ConnectionResetError
+                writer.write(request)
+                return await frames.read(reader, answer)
+        except BaseException as error:
+            self._disconnect()  # answers carry no id, so a late one would be taken for the next
+            if deadline.expired():
+                problem = f"no answer from {self.name} within timeout_s. It serves one client at a time"
+                raise RetryLater(problem, kind="timeout") from None
+            if isinstance(error, OSError | EOFError):
+                raise RetryLater(f"the connection to {self.name} broke", kind="connection") from None
+            if isinstance(error, ValueError):
+                raise self._not_rllink(error) from None
+            raise
+
+    def _disconnect(self) -> None:
+        connection, self._streams = self._streams, None
+        if connection is not None:
+            connection[1].transport.abort()
+        self.demand()  # whoever answers next may be another trainer
+
+    def _not_rllink(self, error: ValueError) -> StopRun:
+        return StopRun(
+            f"{self.name} cannot be used: {error}. It must be Ray 2.49 or later.", kind="bad_reply"
+        )
+
+    def _note_lost(self, count: int, how: str) -> None:
+        if count:
+            self._log.warning(f"episodes for the trainer {how}", episodes=count)

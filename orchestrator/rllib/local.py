@@ -1,0 +1,162 @@
+"""The `rllink` policy: acts here with the trainer's weights, and reports each episode once it is whole.
+
+Nothing of an episode leaves before `end`, so the trainer never hears of one that failed or was cancelled.
+"""
+
+import copy
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator import plugins
+from orchestrator.errors import Refused, StopRun
+from orchestrator.policies.base import Episode, Tools
+from orchestrator.rllib import frames, steps
+from orchestrator.rllib.config import RLlinkConfig
+from orchestrator.rllib.distributions import Gaussian, distribution
+from orchestrator.rllib.link import Link
+from orchestrator.rllib.network import Network
+from orchestrator.rllib.space_config import Box
+from orchestrator.rllib.spaces import checker, numbers
+from orchestrator.secrets import Secrets
+from orchestrator.telemetry.logs import make_logger
+from orchestrator.types import Message, Reply, StopReason
+
+
+class _Move(NamedTuple):
+    observation: Any
+    action: Any
+    outputs: dict[str, Any]
+
+
+class LocalInference:
+    def __init__(self, config: RLlinkConfig, secrets: Secrets) -> None:
+        self._config = config
+        self._link = Link(config, make_logger(secrets).bind(stage="policy"))
+        self._observations = checker(config.observation_space, "observation")
+        self._actions = checker(config.action_space, "action")
+        self._distribution = distribution(config.action_space) if config.has_distribution else None
+        self._random = np.random.default_rng()
+        self._stated_version: int | None = None
+        self._built: tuple[frames.Weights, Network] | None = None
+        self._output_shapes: dict[str, list[int]] | None = None
+        self._threads = plugins.Threads()
+        self._function: plugins.AsyncCall | None = None
+        self._actor = "the network"
+        if config.target is not None:
+            function = plugins.load_callable(config.target, config.args)
+            self._actor = plugins.name_of(config.target)
+            plugins.check_signature(function, self._actor, "weights", "observation")
+            self._function = self._threads.wrap(function)
+
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
+        trajectory, link = episode.trajectory, self._link
+        if trajectory.turns:
+            steps.check_taken(trajectory.turns[-1])
+        observation = steps.observed(self._observations, steps.observation_in(steps.shown(trajectory)))
+        if episode.policy_version != self._stated_version:
+            self._stated_version = episode.policy_version
+            link.demand()
+        await link.ready()
+        if episode.policy_version is None:
+            episode.policy_version = link.version
+        if self._function is None:
+            result = self._network()(observation)
+        else:
+            result = await self._function(dict(link.weights), copy.deepcopy(observation))
+        try:
+            action, sample, outputs = self._decide(result)
+        except ValueError as error:
+            raise Refused(f"{self._actor} cannot be acted on: {error}", kind="bad_action") from None
+        action = steps.chosen(self._actions, action, self._actor)
+        if self._config.training:
+            episode.memory = episode.memory or []
+            episode.memory.append(_Move(observation, sample, outputs))
+        return steps.reply_with(action)
+
+    async def end(self, episode: Episode) -> None:
+        trajectory, moves = episode.trajectory, episode.memory
+        if not moves:
+            return
+        steps.check_taken(trajectory.turns[-1])
+        steps.check_rewarded(trajectory, rewarded=any(turn.reward is not None for turn in trajectory.turns))
+        terminated, message = trajectory.stop_reason is StopReason.DONE, steps.shown(trajectory)
+        observations, actions, outputs = map(list, zip(*moves, strict=True))
+        if message is None and terminated:
+            observations.append(observations[-1])  # nothing is learnt from what follows the end
+        else:
+            observations.append(steps.observed(self._observations, steps.observation_in(message)))
+        rewards = [steps.earned(turn.reward or 0.0) for turn in trajectory.turns]
+        try:
+            packed = frames.episode(observations, actions, rewards, outputs, terminated=terminated)
+        except ValueError as error:
+            raise Refused(f"the episode cannot be sent: {error}", kind="bad_episode") from None
+        self._link.report(packed, len(moves))
+
+    def abandon(self, episode: Episode) -> None:
+        episode.memory = None
+
+    async def probe(self, *, brief: bool = True) -> Reply:
+        self._link.demand()
+        await self._link.ready()
+        if self._function is None:
+            self._network()
+        return Reply()
+
+    async def aclose(self) -> None:
+        self._threads.close()
+        await self._link.aclose()
+
+    def _network(self) -> Network:
+        weights = self._link.weights
+        if self._built is None or self._built[0] is not weights:
+            try:
+                self._built = weights, self._build(weights)
+            except ValueError as error:
+                raise StopRun(
+                    f"cannot use the weights of {self._link.name}: {error}", kind="bad_weights"
+                ) from None
+        return self._built[1]
+
+    def _build(self, weights: frames.Weights) -> Network:
+        config, drawn = self._config, self._distribution
+        assert drawn is not None and isinstance(config.observation_space, Box)
+        gaussian = isinstance(drawn, Gaussian)
+        network = Network(weights, config.activation, config.head_activation, gaussian=gaussian)
+        shape = config.observation_space.shape
+        try:
+            given = network(np.zeros(shape))
+        except ValueError:
+            raise ValueError(f"they take no observation of shape {shape}. Check observation_space") from None
+        if given.shape != (drawn.inputs,):
+            raise ValueError(f"they give {given.size} outputs, and action_space needs {drawn.inputs}")
+        return network
+
+    def _decide(self, result: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """The action for the environment, the same for the trainer, and the outputs that go with it."""
+        if isinstance(result, Mapping) and "action" in result:
+            action = sample = self._actions(result["action"])
+            given = {str(key): value for key, value in result.items() if key != "action"}
+        elif isinstance(result, Mapping) or self._distribution is None:
+            raise ValueError(f'it gave {reprlib.repr(result)}, not a dict with an "action"')
+        else:
+            inputs, size = _floats(result, "its output"), self._distribution.inputs
+            if inputs.shape != (size,):
+                raise ValueError(f"its output has the shape {list(inputs.shape)}, not [{size}]")
+            action, sample, logp = self._distribution.draw(inputs, self._random)
+            given = {"action_dist_inputs": inputs, "action_logp": logp}
+        outputs = {key: _floats(value, key) for key, value in given.items()}
+        # The trainer stacks these over every episode of a batch.
+        shapes = {key: list(value.shape) for key, value in outputs.items()}
+        if self._output_shapes is None:
+            self._output_shapes = shapes
+        elif shapes != self._output_shapes:
+            raise ValueError(f"it gave outputs of the shapes {shapes}, and earlier {self._output_shapes}")
+        return action, sample, {key: value if value.ndim else float(value) for key, value in outputs.items()}
+
+
+def _floats(value: Any, name: str) -> Any:
+    with np.errstate(over="ignore"):
+        return numbers(numbers(value, name).astype(np.float32), name)

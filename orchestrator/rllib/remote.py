@@ -1,0 +1,108 @@
+"""The `rllib` policy: a policy server chooses each action, or is told of it, and learns from the rewards.
+
+No command can be taken back or safely repeated. One is sent again only if its connection never opened;
+after any other doubt the episode is played again under a new id. An episode that broke off is left open on
+the server, since ending it would present the rewards so far as its return.
+"""
+
+import copy
+from typing import Any
+
+from orchestrator import plugins
+from orchestrator.errors import Replay
+from orchestrator.policies.base import Episode, Tools
+from orchestrator.rllib import steps
+from orchestrator.rllib.agents import Agents, Cast
+from orchestrator.rllib.config import RLlibConfig
+from orchestrator.rllib.policy_server import PolicyServer
+from orchestrator.types import Message, Reply
+
+_UNASKED = object()
+
+
+class _Progress:
+    """How far an episode has got, so that the guard's next try does only what is left."""
+
+    def __init__(self, cast: Cast) -> None:
+        self.agents = Agents(cast)
+        self.id: str | None = None
+        self.turn = -1
+        self.reward: Any = None
+        """Still to be logged."""
+        self.choice: Any = _UNASKED
+        self.unanswered: str | None = None
+
+
+class RemoteInference:
+    def __init__(self, config: RLlibConfig) -> None:
+        self._server = PolicyServer(config.url)
+        self._cast = Cast(config)
+        self._training = config.training
+        self._threads = plugins.Threads()
+        self._choose: plugins.AsyncCall | None = None
+        if config.target is not None:
+            function = plugins.load_callable(config.target, config.args)
+            self._chooser = plugins.name_of(config.target)
+            plugins.check_signature(function, self._chooser, "observation")
+            self._choose = self._threads.wrap(function)
+
+    async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
+        progress = self._catch_up(episode, last=False)
+        agents = progress.agents
+        if agents.idle:
+            return steps.reply_with({})
+        if progress.choice is _UNASKED:
+            choice = await self._choose(copy.deepcopy(agents.observation)) if self._choose else None
+            progress.choice = None if choice is None else agents.action(choice, self._chooser)
+        if progress.id is None:
+            progress.id = await self._server.start(training=self._training)
+        await self._log_returns(progress)
+        if progress.choice is not None:
+            await self._send(progress, "LOG_ACTION", observation=agents.observation, action=progress.choice)
+            return steps.reply_with(progress.choice)
+        answer = await self._send(progress, "GET_ACTION", observation=agents.observation)
+        return steps.reply_with(agents.action(answer.get("action"), self._server.name))
+
+    async def end(self, episode: Episode) -> None:
+        # Ending an episode that has no step would kill the server's inference thread.
+        if episode.memory is not None and episode.memory.id is not None:
+            progress = self._catch_up(episode, last=True)
+            await self._log_returns(progress)
+            await self._send(progress, "END_EPISODE", observation=progress.agents.observation)
+
+    def abandon(self, episode: Episode) -> None:
+        episode.memory = None
+
+    async def probe(self, *, brief: bool = True) -> Reply:
+        await self._server.probe()
+        return Reply()
+
+    async def aclose(self) -> None:
+        self._threads.close()
+
+    def _catch_up(self, episode: Episode, *, last: bool) -> _Progress:
+        progress: _Progress = episode.memory or _Progress(self._cast)
+        episode.memory = progress
+        if progress.unanswered is not None:  # the guard cut it off at its deadline, and is trying again
+            problem = f"{self._server.name} did not answer {progress.unanswered} within timeout_s"
+            raise Replay(problem, kind="timeout")
+        if progress.turn != len(episode.trajectory.turns):
+            progress.reward = progress.agents.advance(episode.trajectory, last=last)
+            progress.turn, progress.choice = len(episode.trajectory.turns), _UNASKED
+        return progress
+
+    async def _log_returns(self, progress: _Progress) -> None:
+        reward, info = progress.reward, None
+        if self._cast.several and not self._training:
+            # The server keeps an agent out of training only if that agent has an info.
+            reward, info = reward or {}, {name: {"training_enabled": False} for name in self._cast.actions}
+        if progress.reward is not None or (info and progress.turn):
+            await self._send(progress, "LOG_RETURNS", reward=reward, info=info, done=None)
+            progress.reward = None
+
+    async def _send(self, progress: _Progress, command: str, **fields: Any) -> dict[str, Any]:
+        connection = await self._server.connect()
+        progress.unanswered = command
+        answer = await self._server.call(connection, command, {"episode_id": progress.id, **fields})
+        progress.unanswered = None
+        return answer
