@@ -1,14 +1,152 @@
-"""The `dashscope` environment and grader sections."""
+"""The `dashscope` environment and grader sections. Reading them loads no network code."""
 
-from typing import Literal
+import json
+import posixpath
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from orchestrator.environments.base import EnvironmentSection
-from orchestrator.grading.base import GraderSection
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from orchestrator.config.base import (
+    Count,
+    NotBoolean,
+    Positive,
+    RelativePath,
+    Section,
+    Url,
+    Variable,
+    bad_keys,
+)
+from orchestrator.environments.base import Environment, EnvironmentSection
+from orchestrator.grading.base import GraderSection, Resources, StagedGrader, Weight
+from orchestrator.scheduling.throttle import CallLimits
+from orchestrator.secrets import Secrets
 
 
-class RolloutFunctionConfig(EnvironmentSection):
+def dotted(classpath: str) -> str:
+    """Either form as `package.module.Class`, which is how the service imports both."""
+    file, colon, name = (part.strip() for part in classpath.replace("\\", "/").partition(":"))
+    if colon:
+        file = posixpath.normpath(file.removesuffix(".py") or ".")
+        if file.startswith(("/", "..")):
+            raise ValueError(
+                "the file must be inside the function's folder, with its path written from there"
+            )
+        file = f"{file.replace('/', '.')}.{name}"
+    module, _, last = file.rpartition(".")
+    if not (all(module.split(".")) and last.isidentifier()) or "/" in module or (colon and last != name):
+        raise ValueError("write it as package.module.Class or path/file.py:Class")
+    return file
+
+
+def _share(value: float) -> float:
+    # The service's guide gives thresholds from 0 to 1, and the SDK's comments from 0 to 100.
+    return value / 100 if value > 1 else value
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+Classpath = Annotated[str, AfterValidator(dotted)]
+Threshold = Annotated[float, Field(gt=0, le=100), NotBoolean, AfterValidator(_share)]
+Instances = Annotated[int, Field(ge=0), NotBoolean]
+Variables = dict[Variable, Annotated[str, BeforeValidator(_text)]]
+
+
+class Runtime(Section):
+    """The keys of a DashScope `runtime` that mean something on this machine."""
+
+    concurrency: Count = 32
+    capacity: Instances | None = None
+    min_capacity: Instances | None = None
+    max_capacity: Count | None = None
+    concurrency_scale_threshold: Threshold = 0.8
+    memory_size: Count | None = None
+    memory_scale_threshold: Threshold | None = None
+    env: Variables = Field(default={}, repr=False)
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.max_capacity is not None and self.max_capacity < (self.min_capacity or 0):
+            raise bad_keys(
+                {"max_capacity": f"it must be at least min_capacity, which is {self.min_capacity}."}
+            )
+        return self
+
+    @property
+    def least(self) -> int:
+        return max(
+            1, min(self.most, (self.capacity or 1) if self.min_capacity is None else self.min_capacity)
+        )
+
+    @property
+    def most(self) -> int:
+        return self.max_capacity or max(1, self.capacity or 0, self.min_capacity or 0)
+
+    @property
+    def first(self) -> int:
+        return max(self.least, min(self.most, self.capacity or 0))
+
+
+class FunctionSection(Section):
+    """Where a function runs: deployed at `url`, or here from its `classpath`."""
+
+    url: Url | None = None
+    token_env: Variable | None = None
+    classpath: Classpath | None = None
+    folder: RelativePath = Field(default=Path(), validate_default=True)
+    runtime: Runtime = Field(default_factory=Runtime)
+
+    operational = frozenset({"url", "token_env", "folder", "runtime"})
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.url is None) == (self.classpath is None):
+            raise ValueError("give either `url`, of a deployed instance, or `classpath`, to run it here")
+        if self.url and not self.url.lower().startswith("http"):
+            raise bad_keys({"url": "write an http:// or https:// URL"})
+        needs, others = ("classpath", {"folder", "runtime"}) if self.url else ("url", {"token_env"})
+        if unused := others & self.model_fields_set:
+            raise bad_keys(
+                dict.fromkeys(sorted(unused), f"this key is only for a function with a `{needs}`.")
+            )
+        return self
+
+
+class RolloutFunctionConfig(EnvironmentSection, FunctionSection):
     type: Literal["dashscope"]
+    model: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+    base_url: Url
+    api_key_env: Variable | None = None
+    """No default, since the key is handed to the function."""
+    sampling: dict[str, Any] = Field(default={})
+    timeout_s: Positive = 600
+
+    operational = EnvironmentSection.operational | FunctionSection.operational | {"base_url", "api_key_env"}
+    needs_prompt = True
+    brings_its_agent = True
+    opens_sockets = True
+
+    def build(self, secrets: Secrets) -> Environment:
+        from orchestrator.dashscope.rollout import RolloutFunction
+
+        return RolloutFunction(self, secrets)
 
 
-class RewardFunctionConfig(GraderSection):
+class RewardFunctionConfig(GraderSection, FunctionSection, CallLimits):
     type: Literal["dashscope"]
+    group: bool = False
+    reward_metric_weight: dict[str, Weight] = Field(default={})
+    max_attempts: Count = 3
+
+    operational = GraderSection.operational | FunctionSection.operational | CallLimits.operational
+
+    @property
+    def grades_groups(self) -> bool:
+        return self.group
+
+    def build(self, resources: Resources) -> StagedGrader:
+        from orchestrator.dashscope.reward import RewardFunction
+
+        return RewardFunction(self, resources)

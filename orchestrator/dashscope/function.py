@@ -1,0 +1,56 @@
+"""What the environment and the grader ask of a function, wherever it runs."""
+
+import asyncio
+import math
+from typing import Any, Protocol
+
+from orchestrator.dashscope.config import FunctionSection
+from orchestrator.dashscope.instance import Instance
+from orchestrator.dashscope.wire import Kind
+from orchestrator.errors import RetryLater
+from orchestrator.secrets import Secrets
+
+
+class Function(Protocol):
+    @property
+    def seats(self) -> float:
+        """How many calls it can hold right now."""
+
+    async def warm_up(self) -> None:
+        """Raises `RetryLater` while it is down, and `StopRun` if it can never work."""
+
+    async def vacancy(self) -> None:
+        """Wait until a `call` that is made at once will not raise `Full`."""
+
+    async def call(self, body: bytes) -> Any: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Deployed(Instance):
+    """The service scales it, and answers 429 or 503 when it cannot."""
+
+    seats = math.inf
+
+    def __init__(self, url: str, token: str | None, kind: Kind, timeout_s: float) -> None:
+        super().__init__(url, token, kind)
+        self._timeout_s = timeout_s
+
+    async def warm_up(self) -> None:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await super().warm_up()
+        except TimeoutError:
+            raise RetryLater(f"/health gave no answer in {self._timeout_s:g} s", kind="timeout") from None
+
+    async def vacancy(self) -> None:
+        pass
+
+
+def open_function(config: FunctionSection, kind: Kind, secrets: Secrets, timeout_s: float) -> Function:
+    if config.url is None:
+        from orchestrator.dashscope.processors import Processors
+
+        return Processors(config, kind, secrets, timeout_s)
+    token = config.token_env and secrets.read(config.token_env, needed_by="token_env")
+    return Deployed(config.url, token, kind, timeout_s)

@@ -1,0 +1,82 @@
+"""One function instance, deployed or local. Each call is one try: deadlines and retries are the caller's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from yarl import URL
+
+from orchestrator import codec, net
+from orchestrator.dashscope import wire
+from orchestrator.errors import Fault, Refused, RetryLater, StopRun
+
+MEMORY_HEADER = "X-Memory-MB"
+_OVERLOADED = (429, 503, 529)
+_UNAVAILABLE = (408, 409, 425, 499, 502, 504)
+
+
+class Instance:
+    def __init__(self, url: str, token: str | None, kind: wire.Kind) -> None:
+        given = URL(url)
+        self._path = given.path.rstrip("/").removesuffix("/api/v1")
+        self._url = given
+        self._kind = kind
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {token}"} if token else {}
+        )
+        self._http = net.client(url, headers)
+        self.memory_mb = 0
+        """As of its last reply. Only a local instance says."""
+
+    async def warm_up(self) -> None:
+        """Wakes the instance, and checks that it is healthy and of the right type."""
+        try:
+            health = await self._request("GET", "/health", None)
+        except Refused as fault:
+            raise StopRun(f"/health: {fault}. Check the function's url.", kind="not_found") from None
+        where = net.origin(self._url)
+        if not isinstance(health, dict) or health.get("status") != "healthy":
+            raise RetryLater(f'/health at {where} does not say "healthy"')
+        if (serves := health.get("func_type", self._kind)) != self._kind:
+            message = f"{where} serves a {serves} function, not a {self._kind}. Check its url, and `group`."
+            raise StopRun(message, kind="not_found")
+
+    async def call(self, body: bytes) -> Any:
+        """The decoded reply, for `wire` to check."""
+        return await self._request("POST", "/api/v1", body)
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def _request(self, method: str, path: str, body: bytes | None) -> Any:
+        url = self._url.with_path(self._path + path).with_query(self._url.query)
+        try:
+            async with self._http.request(method, url, data=body, allow_redirects=False) as response:
+                reply = await net.read_body(response)
+        except net.TRANSPORT_ERRORS as error:
+            raise net.transport_fault(error, url) from None
+        if (memory := response.headers.get(MEMORY_HEADER, "")[:12]).isdecimal():
+            self.memory_mb = int(memory)
+        if response.status != 200:
+            raise _classify(response.status, response.headers, reply, url)
+        try:
+            return codec.loads(reply)
+        except ValueError:
+            said = wire.complaint(reply)["message"]
+            raise Refused(f"the reply is not JSON: {said}", kind="bad_reply") from None
+
+
+def _classify(status: int, headers: Mapping[str, str], reply: bytes, url: URL) -> Fault:
+    said = net.status_line(status, url, wire.complaint(reply))
+    if status in (401, 403, 407):
+        return StopRun(f"{said}. Check the instance's token, which token_env names.", kind="auth")
+    if status == 402:
+        return StopRun(f"{said}. The quota or credit is spent.", kind="quota")
+    if 300 <= status < 400 or status in (404, 405):
+        return StopRun(f"{said}. Check the function's url; redirects are not followed.", kind="not_found")
+    if status in _OVERLOADED:
+        kind = "rate_limited" if status == 429 else "overloaded"
+        return RetryLater(said, kind=kind, after_s=net.retry_after(headers), overload=True)
+    if status in _UNAVAILABLE or status >= 500:
+        kind = "unavailable" if status in _UNAVAILABLE else "server_error"
+        return RetryLater(said, kind=kind, after_s=net.retry_after(headers))
+    return Refused(said, kind="bad_request" if status >= 400 else "bad_reply")

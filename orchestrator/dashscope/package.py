@@ -1,0 +1,49 @@
+"""What is uploaded for a function. The SDK writes into the folder it zips, so it is given one of links."""
+
+import fnmatch
+import hashlib
+import os
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from orchestrator.errors import ConfigError
+from orchestrator.ledger.files import LEDGER
+
+_NOT_CODE = (LEDGER, "pyvenv.cfg")
+"""A folder that holds one of these is a run or a virtual environment."""
+_GENERATED = "start.sh"
+
+
+def members(folder: Path, excluded: Collection[str]) -> Iterator[Path]:
+    """Relative paths, in a fixed order. `excluded` are the SDK's patterns."""
+    for root, folders, files in os.walk(folder):
+        here = Path(root).relative_to(folder)
+
+        def wanted(name: str, here: Path = here) -> bool:
+            return not any(fnmatch.fnmatch(text, p) for p in excluded for text in (name, str(here / name)))
+
+        folders[:] = sorted(
+            name
+            for name in folders
+            if wanted(name) and not any(Path(root, name, sign).exists() for sign in _NOT_CODE)
+        )
+        for name in sorted(files):
+            if wanted(name) and here / name != Path(_GENERATED) and Path(root, name).is_file():
+                yield here / name
+
+
+def link(folder: Path, files: Iterable[Path], into: Path) -> None:
+    for file in files:
+        (into / file).parent.mkdir(parents=True, exist_ok=True)
+        (into / file).symlink_to(folder / file)
+
+
+def fingerprint(words: Iterable[object], files: Iterable[Path]) -> str:
+    digest = hashlib.sha256(repr([str(word) for word in words]).encode())
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    return digest.hexdigest()

@@ -1,0 +1,145 @@
+"""Runs a processor class here, in processes that are started, scaled and removed as managed servers are.
+
+No instance holds more calls than `runtime.concurrency`. One whose call was given up on is replaced, since
+the call may still be spinning on a thread.
+"""
+
+import asyncio
+import contextlib
+import importlib.util
+import sys
+import uuid
+from collections import deque
+from pathlib import Path
+from typing import Any, cast
+
+from orchestrator.dashscope.config import FunctionSection
+from orchestrator.dashscope.instance import Instance
+from orchestrator.dashscope.masking import hide_variables
+from orchestrator.dashscope.scaling import RuntimeScaler
+from orchestrator.dashscope.wire import Kind
+from orchestrator.environments.base import Environment, Full
+from orchestrator.environments.managed.config import ServerConfig
+from orchestrator.environments.managed.fleet import Fleet
+from orchestrator.environments.managed.replica import Replica
+from orchestrator.errors import ConfigError, RetryLater, StopRun
+from orchestrator.scheduling.gates import wait_for_event
+from orchestrator.secrets import Secrets
+
+# By path, since the name `workers` may belong to a user's module.
+PROGRAM = Path(__file__).parents[2] / "workers" / "dashscope_processor.py"
+TOKEN_VARIABLE = "ROLLOUT_INSTANCE_TOKEN"
+START_TIMEOUT_S = 600.0  # `setup` may load a model
+_POLL_S = 0.05
+_LAST_WORDS_S = 2.0
+
+
+def require_sdk() -> None:
+    # Any folder of that name on the path is found too, but has no origin.
+    if (spec := importlib.util.find_spec("dashscope")) is None or spec.origin is None:
+        raise ConfigError(
+            'this needs the DashScope SDK. In the project\'s folder, run: pip install ".[dashscope]"'
+        )
+
+
+class Processors(Fleet):
+    def __init__(self, config: FunctionSection, kind: Kind, secrets: Secrets, timeout_s: float) -> None:
+        require_sdk()
+        if not config.folder.is_dir():
+            raise ConfigError(f"the folder of {config.classpath}, {config.folder}, does not exist")
+        runtime, token = config.runtime, uuid.uuid4().hex
+        hide_variables(secrets, runtime.env)
+        words = [PROGRAM, kind, config.classpath, "{port}", runtime.memory_size or 0]
+        server = ServerConfig.model_construct(
+            command=[sys.executable, "-P", *map(str, words)],
+            folder=config.folder,
+            # Traces are exported to a collector that only the cloud has.
+            env={**runtime.env, "ENABLE_TRAJECTORY": "false", TOKEN_VARIABLE: token},
+            min=runtime.first,
+            start_timeout_s=START_TIMEOUT_S,
+        )
+
+        def connect(url: str) -> Environment:
+            return cast(Environment, Instance(url, token, kind))  # a fleet only ever closes its clients
+
+        super().__init__(server, connect, secrets, patience_s=timeout_s, token=token)
+        self._scaler = scaler = RuntimeScaler(runtime, lambda replica: _instance(replica).memory_mb)
+        self._retired = scaler.retired
+        self._classpath = config.classpath
+        self._each = runtime.concurrency
+        self._line: deque[asyncio.Event] = deque()
+        self._last_words: dict[Replica, str] = {}
+
+    @property
+    def seats(self) -> float:
+        return self._each * len(self._serving())
+
+    async def warm_up(self) -> None:
+        try:
+            while not self._serving(await self.usable()):
+                await asyncio.sleep(_POLL_S)
+        except StopRun as reason:
+            if reason.kind != "server_start":
+                raise
+            raise StopRun(f"{self._classpath} did not start: {self._last_loss}", kind=reason.kind) from None
+
+    async def vacancy(self) -> None:
+        self._line.append(turn := asyncio.Event())
+        try:
+            if self._line[0] is not turn:
+                await turn.wait()
+            while self._emptiest() is None:
+                turn.clear()
+                await self.warm_up()
+                await wait_for_event(turn, _POLL_S)  # a call that ends says so; a new instance does not
+        finally:
+            self._line.remove(turn)
+            self._call_next()
+
+    async def call(self, body: bytes) -> Any:
+        if (replica := self._emptiest()) is None:
+            raise Full(f"no instance of {self._classpath} has room")
+        replica.sessions += 1
+        self.count_playing(1)
+        try:
+            return await _instance(replica).call(body)
+        except asyncio.CancelledError:
+            self._retired.add(replica)
+            raise
+        except RetryLater as fault:
+            raise await self._explained(fault, replica) from None
+        finally:
+            replica.sessions -= 1
+            self.count_playing(-1)
+            self._call_next()
+
+    def _serving(self, among: list[Replica] | None = None) -> list[Replica]:
+        return [r for r in among or self.replicas if r.usable and r not in self._retired]
+
+    def _emptiest(self) -> Replica | None:
+        free = (replica for replica in self._serving() if replica.sessions < self._each)
+        return min(free, key=lambda replica: replica.sessions, default=None)
+
+    def _call_next(self) -> None:
+        if self._line:
+            self._line[0].set()
+
+    def _lost(self, replica: Replica, problem: str, tail: str) -> None:
+        super()._lost(replica, problem, tail)
+        self._last_words = {r: words for r, words in self._last_words.items() if r in self.replicas}
+        self._last_words[replica] = self._last_loss
+
+    async def _explained(self, fault: RetryLater, replica: Replica) -> RetryLater:
+        """A broken connection says nothing; the output of the process that died does."""
+        if fault.kind != "connection":
+            return fault
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORDS_S):
+                while replica not in self._last_words:
+                    await asyncio.sleep(_POLL_S)
+                return RetryLater(self._last_words[replica], kind="crash")
+        return fault
+
+
+def _instance(replica: Replica) -> Instance:
+    return cast(Instance, replica.client)

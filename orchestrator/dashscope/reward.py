@@ -1,0 +1,92 @@
+"""A reward or group-reward function as a grader."""
+
+import asyncio
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from orchestrator import codec
+from orchestrator.dashscope import wire
+from orchestrator.dashscope.config import RewardFunctionConfig
+from orchestrator.dashscope.function import open_function
+from orchestrator.errors import ConfigError, Fault, Refused, RetryLater, StopRun
+from orchestrator.grading.base import Resources
+from orchestrator.grading.scores import finite
+from orchestrator.scheduling.guard import Guard
+from orchestrator.scheduling.throttle import Throttle
+from orchestrator.types import Score, Trajectory
+
+
+class RewardFunction:
+    def __init__(self, config: RewardFunctionConfig, resources: Resources) -> None:
+        self._config = config
+        self._secrets = resources.telemetry.secrets
+        kind: wire.Kind = "group_reward" if config.group else "reward"
+        self._function = open_function(config, kind, self._secrets, config.timeout_s)
+        self._stage = resources.telemetry.stage("dashscope_grader", config.label)
+        # The deadline is applied in `_try`, after the wait for a local instance.
+        limits = config.model_copy(update={"timeout_s": math.inf})
+        self._guard = Guard(
+            limits, Throttle(config, self._stage, resources.concurrency), self._function.warm_up
+        )
+        resources.breakers.append(self._guard.breaker)
+        self._job = uuid.uuid4().hex
+        self._warned = False
+
+    async def start(self) -> None:
+        """A function that cannot work is found before any model call is paid for."""
+        try:
+            await self._guard.call(self._function.warm_up)
+        except Fault as fault:
+            message = f"the grader {self._config.label}: {self._secrets.mask(str(fault))}"
+            if fault.kind == "server_start":
+                raise ConfigError(message) from None
+            raise StopRun(message, kind=fault.kind) from None
+
+    async def grade(self, trajectory: Trajectory) -> Score:
+        (score,) = await self.grade_group([trajectory])
+        return score
+
+    async def grade_group(self, trajectories: Sequence[Trajectory]) -> list[Score]:
+        ids = wire.metadata(self._job, trajectories[0].task, uuid.uuid4().hex)
+        body = codec.dumps(wire.reward_input(trajectories, ids, group=self._config.group))
+        reply = await self._guard.call(lambda: self._try(body))
+        return [self._weighed(score) for score in wire.read_scores(reply, group=self._config.group)]
+
+    async def aclose(self) -> None:
+        await self._guard.aclose()
+        await self._function.aclose()
+
+    async def _try(self, body: bytes) -> Any:
+        await self._function.vacancy()
+        try:
+            async with asyncio.timeout(self._config.timeout_s):
+                return await self._function.call(body)
+        except TimeoutError:
+            raise RetryLater(
+                f"no answer within its timeout ({self._config.timeout_s:g} s)", kind="timeout"
+            ) from None
+
+    def _weighed(self, score: Score) -> Score:
+        if not (weights := self._config.reward_metric_weight):
+            return score
+        missing = [name for name in weights if name not in score.metrics]
+        if len(missing) == len(weights):
+            # The SDK's server drops sub-rewards' metrics, and has then applied their weights itself.
+            if not self._warned:
+                self._warned = True
+                self._stage.log.warning(
+                    "a reply has none of the metrics in reward_metric_weight, so its reward_score is used",
+                    metrics=list(score.metrics),
+                )
+            return score
+        if missing:
+            given = ", ".join(score.metrics)
+            raise Refused(
+                f"reward_metric_weight names {missing[0]!r}; the metrics are: {given}", kind="bad_score"
+            )
+        value = sum(weight * score.metrics[name] for name, weight in weights.items())
+        return msgspec.structs.replace(score, value=finite(value, "the weighted sum of the metrics"))

@@ -1,0 +1,52 @@
+"""A rollout function as the environment. It is handed the model and plays the whole episode itself."""
+
+import uuid
+from typing import cast
+
+from orchestrator import codec
+from orchestrator.dashscope import wire
+from orchestrator.dashscope.config import RolloutFunctionConfig
+from orchestrator.dashscope.function import open_function
+from orchestrator.environments.base import Full, Session
+from orchestrator.secrets import Secrets
+from orchestrator.types import Trajectory
+
+
+def model_resource(model: str, base_url: str, key_variable: str | None, secrets: Secrets) -> dict[str, str]:
+    key = key_variable and secrets.read(key_variable, needed_by="api_key_env")
+    return {"model_name": model, "base_url": base_url, "api_key": key or wire.NO_KEY}
+
+
+class RolloutFunction:
+    """Also each of its own sessions: a function keeps nothing between calls, so a session is only a seat.
+
+    Rollouts wait for a seat in the session pool, where the wait is not counted against their deadline.
+    """
+
+    def __init__(self, config: RolloutFunctionConfig, secrets: Secrets) -> None:
+        self._model = model_resource(config.model, config.base_url, config.api_key_env, secrets)
+        self._sampling = config.sampling
+        self._function = open_function(config, "rollout", secrets, config.timeout_s)
+        self._job = uuid.uuid4().hex
+        self._sessions = 0
+
+    async def open(self) -> Session:
+        await self._function.warm_up()
+        if self._sessions >= self._function.seats:
+            raise Full("every instance of the rollout function is at its concurrency")
+        self._sessions += 1
+        return cast(Session, self)
+
+    async def play(self, trajectory: Trajectory) -> None:
+        ids = wire.metadata(self._job, trajectory.task, uuid.uuid4().hex)
+        body = codec.dumps(wire.rollout_input(trajectory.task, self._model, self._sampling, ids))
+        wire.fill(trajectory, wire.read_rollout(await self._function.call(body)), ids)
+
+    async def healthy(self) -> bool:
+        return self._sessions <= self._function.seats
+
+    async def close(self) -> None:
+        self._sessions -= 1
+
+    async def aclose(self) -> None:
+        await self._function.aclose()
