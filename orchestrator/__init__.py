@@ -1,6 +1,6 @@
 """An async engine for large-scale parallel rollouts.
 
-The names below, and those of `orchestrator.testing`, are the public API. Other modules may change.
+The names below, and those that the docs import from other modules, are the public API. The rest may change.
 """
 
 import importlib

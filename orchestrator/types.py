@@ -239,13 +239,15 @@ class Batch(Struct, kw_only=True):
     """What one phase hands to a trainer."""
 
     step: str
-    policy_version: int
+    policy_version: int | None
     groups: list[Group]
     stats: BatchStats
     dropped: dict[str, int] = {}
     """Groups that were left out, by reason."""
     short: str | None = None
     """Why there are fewer groups than were asked for."""
+    repeated: bool = False
+    """Whether this step was handed out before, and comes from the ledger."""
 
     @property
     def rollouts(self) -> list[Rollout]:

@@ -11,7 +11,6 @@ import msgspec
 
 from orchestrator.analysis.statistics import ClusteredMean, pass_at_k
 from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.ledger import files
 from orchestrator.ledger.records import FINAL, decode_scores
 
 _PAGE_ROWS = 20_000
@@ -98,10 +97,10 @@ def _add(sums: list[float], value: float) -> None:
 
 
 def build_report(db: sqlite3.Connection) -> Report:
-    threshold = files.get_meta(db, "pass_threshold")
-    (tasks,) = db.execute("SELECT max(no) FROM tasks").fetchone()
-    variants = []
-    for no, name, samples in db.execute("SELECT no, name, samples FROM variants ORDER BY no").fetchall():
+    (tasks,) = db.execute("SELECT coalesce(max(no), 0) FROM tasks").fetchone()
+    variants, threshold = [], 1.0
+    listed = db.execute("SELECT no, name, samples, planned, pass_threshold FROM variants ORDER BY no")
+    for no, name, samples, planned, threshold in listed.fetchall():
         tally, step = _Tally(samples, threshold), max(1, _PAGE_ROWS // samples)
         for first in range(1, tasks + 1, step):
             rows = db.execute(
@@ -111,5 +110,5 @@ def build_report(db: sqlite3.Connection) -> Report:
             ).fetchall()
             for _, group in itertools.groupby(rows, key=lambda row: row[0]):
                 tally.add_task(group)
-        variants.append(tally.report(name, tasks * samples))
+        variants.append(tally.report(name, planned))
     return Report(variants, threshold, summarise(db))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from orchestrator.ledger import files, outbox
 from orchestrator.ledger.outbox import SinkCounts
-from orchestrator.ledger.records import GRADED, PENDING, PLAYED
+from orchestrator.ledger.records import PENDING
 
 
 class FailureCount(Struct):
@@ -20,6 +20,25 @@ class FailureCount(Struct):
 class EarlierRound(Struct):
     scored: int
     mean_reward: float | None
+
+
+class VariantSummary(Struct, kw_only=True):
+    name: str
+    planned: int
+    scored: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    mean_reward: float | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cost: float | None = None
+    """None without a price."""
+    ended: str | None = None
+    """Why its plan was cut short: "precision", or "removed" from the config."""
+
+    @property
+    def pending(self) -> int:
+        return self.planned - self.scored - self.failed - self.cancelled
 
 
 class Summary(Struct, kw_only=True):
@@ -39,6 +58,9 @@ class Summary(Struct, kw_only=True):
     """Of the scored rollouts."""
     prompt_tokens: int
     completion_tokens: int
+    cost: float | None
+    """Of the variants that have a price."""
+    variants: list[VariantSummary]
     feedback: dict[str, SinkCounts]
     earlier: list[EarlierRound]
     """The scores that each regrade replaced, oldest first."""
@@ -47,7 +69,9 @@ class Summary(Struct, kw_only=True):
 
     @property
     def too_many_failed(self) -> bool:
-        return self.failed > 0 and self.failed / self.planned > self.max_failure_rate
+        """In any variant that the job still has."""
+        live = (variant for variant in self.variants if variant.failed and variant.ended != "removed")
+        return any(variant.failed / variant.planned > self.max_failure_rate for variant in live)
 
     @property
     def delivered(self) -> bool:
@@ -68,40 +92,62 @@ def summarise(db: sqlite3.Connection) -> Summary:
 
 
 def _summarise(db: sqlite3.Connection) -> Summary:
-    (planned,) = db.execute("SELECT (SELECT max(no) FROM tasks) * sum(samples) FROM variants").fetchone()
-    statuses: Counter[str] = Counter()
+    rows = db.execute(
+        "SELECT no, name, planned, ended, prompt_price, completion_price FROM variants"
+    ).fetchall()
+    variants = {
+        no: VariantSummary(name=name, planned=size, ended=ended) for no, name, size, ended, *_ in rows
+    }
     stop_reasons: Counter[str] = Counter()
     failures: dict[tuple[str, str], FailureCount] = {}
-    reward_total, prompt_tokens, completion_tokens = 0.0, 0, 0
+    totals = dict.fromkeys(variants, 0.0)
     extremes: set[float] = set()
-    for status, stage, kind, stop_reason, count, message, reward, low, high, prompt, completion in db.execute(
-        f"""SELECT status, stage, kind, stop_reason, count(*), min(message), total(reward), min(reward),
-                   max(reward), total(prompt_tokens), total(completion_tokens)
-            FROM rollouts WHERE status != '{PENDING}' GROUP BY 1, 2, 3, 4"""
+    ungraded = 0
+    for no, status, stage, kind, stop_reason, count, message, reward, low, high, *tokens in db.execute(
+        f"""SELECT variant, status, stage, kind, stop_reason, count(*), min(message), total(reward),
+                   min(reward), max(reward), total(prompt_tokens), total(completion_tokens)
+            FROM rollouts WHERE status != '{PENDING}' GROUP BY 1, 2, 3, 4, 5"""
     ).fetchall():
-        statuses[status] += count
-        prompt_tokens += int(prompt)
-        completion_tokens += int(completion)
+        variant = variants[no]
+        variant.prompt_tokens += int(tokens[0])
+        variant.completion_tokens += int(tokens[1])
         if status == "scored":
-            reward_total += reward
+            variant.scored += count
+            totals[no] += reward
             stop_reasons[stop_reason] += count
             extremes |= {low, high}
         elif status == "failed":
+            variant.failed += count
             failures.setdefault((stage, kind), FailureCount(stage, kind, 0, message)).count += count
-    ungraded = statuses.pop(PLAYED, 0) + statuses.pop(GRADED, 0)
-    scored = statuses["scored"]
+        elif status == "cancelled":
+            variant.cancelled += count
+        elif variant.ended != "removed":
+            ungraded += count
+    for no, *_, prompt_price, completion_price in rows:
+        variant = variants[no]
+        variant.mean_reward = totals[no] / variant.scored if variant.scored else None
+        if prompt_price is not None:
+            spent = variant.prompt_tokens * prompt_price + variant.completion_tokens * completion_price
+            variant.cost = spent / 1e6
+
+    def total(field: str) -> int:
+        return sum(getattr(variant, field) for variant in variants.values())
+
+    scored, costs = total("scored"), [v.cost for v in variants.values() if v.cost is not None]
     return Summary(
-        planned=planned,
+        planned=total("planned"),
         scored=scored,
-        failed=statuses["failed"],
-        cancelled=statuses["cancelled"],
-        pending=planned - statuses.total(),
+        failed=total("failed"),
+        cancelled=total("cancelled"),
+        pending=total("pending"),
         ungraded=ungraded,
-        mean_reward=reward_total / scored if scored else None,
+        mean_reward=sum(totals.values()) / scored if scored else None,
         failures=sorted(failures.values(), key=lambda failure: -failure.count),
         stop_reasons=dict(stop_reasons.most_common()),
-        prompt_tokens=prompt_tokens,
-        completion_tokens=completion_tokens,
+        prompt_tokens=total("prompt_tokens"),
+        completion_tokens=total("completion_tokens"),
+        cost=sum(costs) if costs else None,
+        variants=list(variants.values()),
         feedback=outbox.counts(db),
         earlier=[
             EarlierRound(*row)

@@ -97,14 +97,28 @@ def run(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Also run failed and cancelled rollouts again.")
     ] = False,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Only one of N parts of the tasks.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the variants and their rollouts.")] = False,
+    fail_under: Annotated[
+        float | None, typer.Option(metavar="REWARD", help="Exit with 1 if a variant's mean reward is lower.")
+    ] = None,
     verbose: Verbose = False,
 ) -> None:
     """Run a job. The same command resumes it."""
-    from orchestrator.cli.run import run_job
+    from orchestrator.cli.run import planned_engine, run_job
     from orchestrator.config.load import parse_overrides
 
-    overrides = parse_overrides(set_ or []) | ({"tasks.limit": limit} if limit else {})
-    raise typer.Exit(run_job(config, out, overrides, retry_failed=retry_failed, verbose=verbose))
+    flags = {"tasks.limit": limit, "shard": shard}
+    overrides = parse_overrides(set_ or []) | {key: value for key, value in flags.items() if value}
+    engine = planned_engine(config, out, overrides)
+    if dry_run:
+        from orchestrator.cli.dry_run import list_plan
+
+        list_plan(engine)
+    else:
+        raise typer.Exit(run_job(engine, retry_failed=retry_failed, fail_under=fail_under, verbose=verbose))
 
 
 @app.command()

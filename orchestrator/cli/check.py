@@ -11,15 +11,16 @@ from orchestrator.cli import text, views
 from orchestrator.cli.process import run_loop, send_logs_to
 from orchestrator.config.base import Section
 from orchestrator.config.job import JobConfig
-from orchestrator.config.load import load_job, parse_overrides
+from orchestrator.config.load import Variant, load_variants, parse_overrides
 from orchestrator.errors import ConfigError, Fault, StopRun
-from orchestrator.ledger.plan import VARIANT
+from orchestrator.executors.config import LocalConfig
 from orchestrator.ledger.records import decode_task
 from orchestrator.ledger.writer import Ledger
 from orchestrator.policies.base import RemotePolicy
-from orchestrator.scheduling.components import Components, open_components
+from orchestrator.scheduling.components import open_components
 from orchestrator.scheduling.deadlines import timed
 from orchestrator.scheduling.episode import Player
+from orchestrator.scheduling.lanes import Lane
 from orchestrator.secrets import Secrets
 from orchestrator.telemetry.stats import Telemetry
 from orchestrator.types import Outcome, Rollout, Task, rollout_id
@@ -29,17 +30,8 @@ _PATIENCE_S = 2.0  # someone is watching, so an outage is reported and not waite
 
 
 def check_job(config: Path, assignments: list[str]) -> int:
-    job = load_job(config, parse_overrides(assignments))
-    graders = [_impatient(grader) for grader in job.graders]
-    check = _Check(
-        job.model_copy(
-            update={
-                "policy": _impatient(job.policy),
-                "environment": _impatient(job.environment),
-                "graders": graders,
-            }
-        )
-    )
+    variants = load_variants(config, parse_overrides(assignments), needs_tasks=True)
+    check = _Check([variant._replace(job=_in_a_hurry(variant.job)) for variant in variants])
     check.say("ok", "config", str(config))
     try:
         return run_loop(check.run())
@@ -47,13 +39,21 @@ def check_job(config: Path, assignments: list[str]) -> int:
         raise ConfigError(check.telemetry.secrets.mask(str(error))) from None
 
 
+def _in_a_hurry(job: JobConfig) -> JobConfig:
+    """One rollout needs no workers."""
+    parts = {"policy": _impatient(job.policy), "environment": _impatient(job.environment)}
+    graders = [_impatient(grader) for grader in job.graders]
+    return job.model_copy(update=parts | {"graders": graders, "executor": LocalConfig(type="local")})
+
+
 def _impatient(section: Section) -> Section:
     return section.model_copy(update={"outage_s": _PATIENCE_S}) if hasattr(section, "outage_s") else section
 
 
 class _Check:
-    def __init__(self, job: JobConfig) -> None:
-        self._job = job
+    def __init__(self, variants: list[Variant]) -> None:
+        self._variants = variants
+        self._probed: dict[object, bool] = {}
         self._console = text.console()
         self.telemetry = Telemetry(Secrets())
         send_logs_to(text.console(stderr=True), self.telemetry.secrets, logging.ERROR)
@@ -63,31 +63,48 @@ class _Check:
         self._console.print(f"{part}: {text.printable(detail)}")
 
     async def run(self) -> int:
-        async with open_components(self._job, self.telemetry) as parts:
-            assert parts.player is not None
-            task = await self._read_tasks(parts.job)
-            ready = [
-                await self._probe(
-                    "environment", self._open_session(parts.player), self._job.environment.timeout_s
-                )
-            ]
-            if parts.player.policy.remote is not None:
-                ready.append(await self._probe("policy", self._ask(parts.player.policy.remote)))
-            sinks = [
+        async with open_components(self._variants, self.telemetry) as parts:
+            tasks = await self._read_tasks(parts.lanes)
+            ready = [await self._probe_lane(lane) for lane in parts.lanes]
+            passed = [
                 await self._probe(f"feedback {config.label}", sink.probe()) for config, sink in parts.sinks
             ]
-            passed = all(ready) and await self._trial(parts, task)
-        return int(not (passed and all(sinks)))
+            for lane, task, is_ready in zip(parts.lanes, tasks, ready, strict=True):
+                passed.append(is_ready and await self._trial(lane, task, show=lane is parts.lanes[-1]))
+        return int(not all(passed))
 
-    async def _read_tasks(self, job: JobConfig) -> Task:
+    def _of(self, part: str, lane: Lane) -> str:
+        return f"{part} of {lane.name}" if len(self._variants) > 1 else part
+
+    async def _probe_lane(self, lane: Lane) -> bool:
+        """A part that several variants share is probed once."""
+        assert lane.player is not None
+        pool, policy, known = lane.player.pool, lane.player.policy, self._probed
+        if pool not in known:
+            opening = self._open_session(lane, lane.player)
+            known[pool] = await self._probe(
+                self._of("environment", lane), opening, lane.job.environment.timeout_s
+            )
+        if policy not in known:
+            known[policy] = not policy.remote or await self._probe(
+                self._of("policy", lane), self._ask(policy.remote)
+            )
+        return known[pool] and known[policy]
+
+    async def _read_tasks(self, lanes: list[Lane]) -> list[Task]:
+        """Returns the first task of each variant."""
+        query = """SELECT planned / samples, planned,
+                          (SELECT body FROM tasks WHERE task_set = source ORDER BY no)
+                   FROM variants ORDER BY no"""
+        whole = [lane.variant._replace(job=lane.job.model_copy(update={"shard": None})) for lane in lanes]
         with tempfile.TemporaryDirectory(prefix="rollout-check-") as folder:
             async with contextlib.aclosing(Ledger(Path(folder))) as ledger:
                 await ledger.open()
-                await ledger.plan(job, self.telemetry.secrets)
-                query = "SELECT (SELECT max(no) FROM tasks), body FROM tasks WHERE no = 1"
-                count, first = await ledger.call(lambda: ledger.db.execute(query).fetchone())
-        self.say("ok", "tasks", f"{count:,} tasks, {count * self._job.rollouts_per_task:,} rollouts")
-        return decode_task(first)
+                await ledger.plan(whole, self.telemetry.secrets)
+                rows = await ledger.call(lambda: ledger.db.execute(query).fetchall())
+        size = f"{rows[0][0]:,} tasks" if len(rows) == 1 else f"{len(rows):,} variants"
+        self.say("ok", "tasks", f"{size}, {sum(row[1] for row in rows):,} rollouts")
+        return [decode_task(row[2]) for row in rows]
 
     async def _probe(self, part: str, probe: Awaitable[str], timeout_s: float = _PROBE_TIMEOUT_S) -> bool:
         try:
@@ -97,30 +114,35 @@ class _Check:
             return False
         return True
 
-    async def _open_session(self, player: Player) -> str:
+    async def _open_session(self, lane: Lane, player: Player) -> str:
         player.pool.release(await player.pool.acquire())
-        return f"{self._job.environment.type}, opened a session"
+        return f"{lane.job.environment.type}, opened a session"
 
     async def _ask(self, policy: RemotePolicy) -> str:
         began = time.monotonic()
         await policy.probe()
         return f"answered in {time.monotonic() - began:.2f} s"
 
-    async def _trial(self, parts: Components, task: Task) -> bool:
-        assert parts.player is not None
-        name, began = rollout_id(VARIANT, task.id, 0), time.monotonic()
-        rollout = Rollout(id=name, task=task, sample=0, variant=VARIANT, status=Outcome.FAILED)
+    async def _trial(self, lane: Lane, task: Task, *, show: bool) -> bool:
+        assert lane.player is not None
+        name, began = rollout_id(lane.name, task.id, 0), time.monotonic()
+        rollout = Rollout(id=name, task=task, sample=0, variant=lane.name, status=Outcome.FAILED)
         try:
-            rollout.trajectory, rollout.error = await parts.player.play(task)
+            rollout.trajectory, rollout.error = await lane.player.play(task)
             rollout.seconds = time.monotonic() - began
             if rollout.error is None:
-                (await parts.grading.grade(rollout.trajectory)).apply_to(rollout)
-            if rollout.error is None and parts.grading.has_group_graders:
-                (await parts.grading.grade_group([rollout]))[0].apply_to(rollout)
+                (await lane.grading.grade(rollout.trajectory)).apply_to(rollout)
+            if rollout.error is None and lane.grading.has_group_graders:
+                (await lane.grading.grade_group([rollout]))[0].apply_to(rollout)
         except StopRun as reason:
-            self.say("FAILED", "trial", self.telemetry.message(reason))
+            self.say("FAILED", self._of("trial", lane), self.telemetry.message(reason))
             return False
-        self.say("FAILED" if rollout.error else "ok", "trial", "one rollout of the first task\n")
+        if rollout.error is None and not show:
+            self.say("ok", self._of("trial", lane), f"reward {text.number(rollout.reward or 0)}")
+            return True
+        self.say(
+            "FAILED" if rollout.error else "ok", self._of("trial", lane), "one rollout of the first task\n"
+        )
         with self._console.capture() as shown:
             views.print_rollout(self._console, rollout)
         self._console.file.write(self.telemetry.secrets.mask(shown.get()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 
@@ -12,12 +13,13 @@ from rich.table import Table
 
 from orchestrator.cli.text import counted, duration, number, one_line
 from orchestrator.cli.views import Rows, grid
-from orchestrator.telemetry.stats import Telemetry
+from orchestrator.telemetry.stats import Tally, Telemetry
 
 _PANEL_EVERY_S = 0.25
 _LINE_EVERY_S = 5.0
 _RATE_WINDOW_S = 20.0
 _BUSY_LOOP_LAG_S = 0.03
+_MOST_VARIANTS = 8
 _LIMITS = {
     "outage": "{stage} is not answering",
     "retry_after": "{stage} asked us to wait (Retry-After)",
@@ -27,6 +29,7 @@ _LIMITS = {
     "rate_limit": "{stage} rate_limit",
     "sessions": "environment sessions ({sessions:,} open)",
     "graders": "the graders",
+    "paused": "the trainer has paused the policy",
     "disk": "writing the ledger",
 }
 
@@ -63,7 +66,10 @@ class Progress:
         speed = f"{rollouts_per_s:,.1f} rollouts/s, {tokens_per_s:,.0f} tokens/s"
         rows = [("Speed", f"{speed}, {t.stage('scheduler').in_flight:,} in flight")]
         if scored:
-            rows.append(("Reward", f"mean {number(t.reward_total / scored)} over {scored:,} scored"))
+            mean = sum(tally.reward_total for tally in t.variants.values()) / scored
+            rows.append(("Reward", f"mean {number(mean)} over {scored:,} scored"))
+        if len(t.variants) > 1:
+            rows += _variant_rows(list(t.variants.values()))
         if t.failures:
             rows.append(("Failed", counted({" ".join(key): n for key, n in t.failures.most_common(5)})))
         for name, backlog in t.backlogs.items():
@@ -84,7 +90,8 @@ class Progress:
 
     def _rates(self, now: float) -> tuple[float, float]:
         history = self._history
-        history.append((now, self._telemetry.finished_here, self._telemetry.completion_tokens))
+        written = sum(tally.completion_tokens for tally in self._telemetry.variants.values())
+        history.append((now, self._telemetry.finished_here, written))
         # Slow rollouts need a longer look back, or the rate would swing between zero and a spike.
         while (
             len(history) > 2 and now - history[1][0] > _RATE_WINDOW_S and history[-1][1] - history[1][1] >= 20
@@ -101,6 +108,23 @@ class Progress:
         return Group(top, grid(rows))
 
 
+def _variant_rows(tallies: list[Tally]) -> Rows:
+    """Those that have stopped, then the best so far."""
+
+    def mean(tally: Tally) -> float:
+        return tally.reward_total / tally.outcomes["scored"] if tally.outcomes["scored"] else -math.inf
+
+    rows = []
+    for tally in sorted(tallies, key=lambda tally: (not tally.stopped, -mean(tally)))[:_MOST_VARIANTS]:
+        text = f"{tally.name}: {tally.outcomes.total():,} of {tally.planned:,}"
+        if scored := tally.outcomes["scored"]:
+            text += f", mean {number(mean(tally))} over {scored:,}"
+        rows.append(("Variant", f"{text}; stopped: {one_line(tally.stopped, 80)}" if tally.stopped else text))
+    if len(tallies) > _MOST_VARIANTS:
+        rows.append(("Variant", f"and {len(tallies) - _MOST_VARIANTS:,} more"))
+    return rows
+
+
 def binding_limit(t: Telemetry) -> str:
     """What to change to go faster."""
     scheduler = t.stage("scheduler")
@@ -115,7 +139,9 @@ def binding_limit(t: Telemetry) -> str:
         # Callers held by a rate or an outage also hold slots, so the queue for slots is the last suspect.
         count, limit, stage = max(waits, key=lambda wait: (wait[1] != "max_concurrency", wait[0]))
         if not rolling or count >= scheduler.in_flight / 10 or stage.waiting["max_concurrency"]:
-            return _LIMITS[limit].format(stage=stage.title, capacity=stage.capacity, sessions=t.sessions_open)
+            sessions = t.pools[stage.name].open if limit == "sessions" else 0
+            words = _LIMITS.get(limit, f"{{stage}} {limit}")
+            return words.format(stage=stage.title, capacity=stage.capacity, sessions=sessions)
     if not rolling:
         return "delivering feedback" if any(b.pending for b in t.backlogs.values()) else "none"
     if t.recent_lag > _BUSY_LOOP_LAG_S:

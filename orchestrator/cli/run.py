@@ -11,8 +11,10 @@ from typing import Any
 
 from orchestrator.analysis.summary import Summary, summarise
 from orchestrator.cli import text, views
+from orchestrator.cli.gate import passes_gate
 from orchestrator.cli.process import Signals, run_loop, send_logs_to
 from orchestrator.cli.progress import Progress
+from orchestrator.config.load import load_variants
 from orchestrator.engine import Orchestrator
 from orchestrator.errors import ConfigError, StopRun
 from orchestrator.ledger import files
@@ -20,11 +22,20 @@ from orchestrator.regrader import Regrader
 from orchestrator.scheduling.gates import cancel_all
 
 
-def run_job(
-    config: Path, out: Path | None, overrides: dict[str, Any], *, retry_failed: bool, verbose: bool
-) -> int:
+def planned_engine(config: Path, out: Path | None, overrides: dict[str, Any]) -> Orchestrator:
     engine = Orchestrator.from_config(config, out=out, overrides=overrides)
-    return run_loop(drive(engine, lambda: engine.run(retry_failed=retry_failed), verbose=verbose))
+    if not all(variant.job.tasks.given for variant in engine._variants):
+        load_variants(config, overrides, needs_tasks=True)  # for the error with its line
+    return engine
+
+
+def run_job(engine: Orchestrator, *, retry_failed: bool, fail_under: float | None, verbose: bool) -> int:
+    def succeeded(summary: Summary) -> bool:
+        return passes_gate(summary, fail_under) and summary.ok
+
+    return run_loop(
+        drive(engine, lambda: engine.run(retry_failed=retry_failed), verbose=verbose, succeeded=succeeded)
+    )
 
 
 def regrade_run(

@@ -10,13 +10,14 @@ from rich.text import Text
 
 from orchestrator import codec
 from orchestrator.analysis.report import Report, VariantReport
-from orchestrator.analysis.summary import Summary
+from orchestrator.analysis.summary import Summary, VariantSummary
 from orchestrator.cli.text import counted, number, one_line, printable
 from orchestrator.types import Message, Rollout, Turn, text_of
 
 Rows = list[tuple[str, str]]
 _ROLE_STYLES = {"system": "magenta", "user": "cyan", "assistant": "green", "tool": "yellow"}
 _LABEL_STYLES = {"Failed": "bold red", "Failure": "bold red", "Stopped": "bold red", "Warning": "bold yellow"}
+_ENDINGS = {"precision": "; stopped at its precision", "removed": "; no longer in the config"}
 _MOST_FAILURE_KINDS = 8
 
 
@@ -43,9 +44,20 @@ def summary_rows(summary: Summary) -> Rows:
     rows = [
         ("Rollouts", f"{summary.scored:,} of {summary.planned:,} scored" + (f"; {others}" if others else ""))
     ]
-    if summary.mean_reward is not None:
-        rows.append(("Reward", f"mean {number(summary.mean_reward)} over {summary.scored:,} scored"))
+    if len(summary.variants) > 1:
+        ranked = sorted(summary.variants, key=lambda v: (v.mean_reward is None, -(v.mean_reward or 0)))
+        rows += [("Variant", _standing(variant)) for variant in ranked]
+    elif summary.mean_reward is not None:
+        ended = _ENDINGS.get(summary.variants[0].ended or "", "")
+        rows.append(("Reward", f"mean {number(summary.mean_reward)} over {summary.scored:,} scored{ended}"))
     return rows + _detail_rows(summary)
+
+
+def _standing(variant: VariantSummary) -> str:
+    mean = "" if variant.mean_reward is None else f"mean {number(variant.mean_reward)}, "
+    others = counted({"failed": variant.failed, "cancelled": variant.cancelled, "pending": variant.pending})
+    counts = f"{variant.scored:,} of {variant.planned:,} scored" + (others and f"; {others}")
+    return f"{variant.name}: {mean}{counts}{_ENDINGS.get(variant.ended or '', '')}"
 
 
 def _detail_rows(summary: Summary) -> Rows:
@@ -58,6 +70,8 @@ def _detail_rows(summary: Summary) -> Rows:
         rows.append(("Endings", f"{counted(summary.stop_reasons)}, of {summary.scored:,} scored"))
     if summary.prompt_tokens or summary.completion_tokens:
         rows.append(("Tokens", f"{summary.prompt_tokens:,} prompt, {summary.completion_tokens:,} completion"))
+    if summary.cost is not None:
+        rows.append(("Cost", f"{summary.cost:,.2f}" if summary.cost >= 1 else number(summary.cost)))
     for failure in summary.failures[:_MOST_FAILURE_KINDS]:
         share = f"{failure.count:,} of {summary.planned:,}"
         rows.append(

@@ -1,20 +1,29 @@
-"""A whole job."""
+"""A whole job, or one variant of a sweep."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from orchestrator.config.base import Count, NotBoolean, OneOrMany, Positive, Section, bad_keys
+from orchestrator.config.spending import Budget, Price
 from orchestrator.environments.config import ChatConfig, EnvironmentConfig
+from orchestrator.executors.config import ExecutorConfig, LocalConfig
 from orchestrator.feedback.config import SinkConfig
 from orchestrator.grading.config import EnvironmentRewardConfig, GraderConfig
 from orchestrator.policies.config import PolicyConfig
-from orchestrator.tasks.config import TasksConfig
+from orchestrator.tasks.config import NO_TASKS, TasksConfig
 from orchestrator.telemetry.config import MetricsConfig
+from orchestrator.training.config import TrainingConfig
 
 GROUP_MEMBER_TRIES = 3
 MAX_CONCURRENCY = 100_000
 MAX_ROLLOUTS_PER_TASK = 100_000
+RUN_WIDE = frozenset(
+    {"budget", "concurrency", "executor", "feedback", "grace_s", "max_failure_rate", "metrics", "shard"}
+    | {"sweep", "training", "variants"}
+)
+"""Keys that all variants share."""
 
 
 def _tasks(value: Any) -> Any:
@@ -23,12 +32,16 @@ def _tasks(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) or hasattr(value, "__fspath__") else {"rows": value}
 
 
-class ExecutorConfig(Section):
-    type: Literal["local"] = "local"
+def _shard(value: Any) -> Any:
+    found = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", str(value))
+    if not found or not 0 <= int(found[1]) <= int(found[2]) > 0:
+        raise ValueError("write it as i/n, such as 2/4")
+    # Job arrays count from 0 or from 1, and either way cover every remainder once.
+    return int(found[1]) % int(found[2]), int(found[2])
 
 
 class JobConfig(Section):
-    tasks: Annotated[TasksConfig, BeforeValidator(_tasks)]
+    tasks: Annotated[TasksConfig, BeforeValidator(_tasks)] = Field(default_factory=TasksConfig)
     policy: PolicyConfig
     environment: EnvironmentConfig = Field(default_factory=lambda: ChatConfig(type="chat"))
     graders: Annotated[list[GraderConfig], OneOrMany] = Field(default_factory=list)
@@ -44,7 +57,16 @@ class JobConfig(Section):
     grace_s: Annotated[float, Field(ge=0), NotBoolean] = 5
     pass_threshold: Annotated[float, NotBoolean] = 1.0
 
-    executor: ExecutorConfig = Field(default_factory=ExecutorConfig)
+    precision: Positive | None = None
+    prices: dict[str, Price] = Field(default_factory=dict)
+    budget: Budget = Field(default_factory=Budget)
+    shard: Annotated[tuple[int, int], BeforeValidator(_shard)] | None = None
+    sweep: None = None
+    variants: None = None
+    """These two are expanded before a job is validated, and are here to be suggested for a typo."""
+
+    training: TrainingConfig = Field(default_factory=TrainingConfig)
+    executor: ExecutorConfig = Field(default_factory=lambda: LocalConfig(type="local"))
     metrics: MetricsConfig | None = None
 
     @field_validator("graders", "feedback")
@@ -68,6 +90,31 @@ class JobConfig(Section):
             problem = f"the {self.environment.type} environment gives no reward. Add a grader, such as"
             raise bad_keys({"graders": f"{problem}: graders: [{{type: numeric}}]"})
         return self
+
+    @model_validator(mode="after")
+    def _can_stop(self, info: ValidationInfo) -> Self:
+        context = info.context or {}
+        if context.get("grading_only"):
+            return self
+        if context.get("needs_tasks") and not self.tasks.given:
+            raise bad_keys({"tasks": NO_TASKS})
+        if self.budget.cost and self.price is None:
+            example = f"prices: {{{self._model}: {{prompt: 0.5, completion: 1.5}}}}"
+            raise bad_keys({"budget": f"a cost budget needs the price of a million tokens, as in {example}"})
+        if self.precision and self.tasks.shuffle is None:
+            problem = "stopping early is fair only if the tasks come in random order. Set tasks.shuffle."
+            raise bad_keys({"precision": problem})
+        if self.precision and self.shard:
+            raise bad_keys({"precision": "a shard sees too little of the run to judge its precision"})
+        return self
+
+    @property
+    def _model(self) -> str:
+        return getattr(self.policy, "model", "default")
+
+    @property
+    def price(self) -> Price | None:
+        return self.prices.get(self._model) or self.prices.get("default")
 
     @property
     def all_graders(self) -> list[GraderConfig]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from orchestrator.config import sweep
+from orchestrator.config.base import suggest
 from orchestrator.config.document import MAX_BYTES, Document, KeyPath, decode
 from orchestrator.config.job import JobConfig
 from orchestrator.errors import ConfigError
@@ -13,34 +15,91 @@ from orchestrator.errors import ConfigError
 _MOST_SHOWN = 10
 
 
-def load_job(
+class Variant(NamedTuple):
+    name: str
+    settings: dict[str, Any]
+    """What sets it apart, by dotted key."""
+    job: JobConfig
+
+
+def load_job(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> JobConfig:
+    """The first variant, for the keys that all share."""
+    return load_variants(source, overrides)[0].job
+
+
+def load_variants(
     source: str | Path | Mapping[str, Any],
     overrides: Mapping[str, Any] | None = None,
     *,
+    needs_tasks: bool = False,
     grading_only: bool = False,
-) -> JobConfig:
+) -> list[Variant]:
     """`overrides` maps dotted keys, such as "policy.model" or "graders.0.weight", to values."""
     if isinstance(source, Mapping):
         data, folder, document = dict(source), Path(), None
     else:
-        document = _read(Path(source))
+        document = read_document(Path(source))
         data, folder = dict(document.data), Path(source).parent
-    changed = [_override(data, key, value) for key, value in (overrides or {}).items()]
-    if grading_only:  # neither is used, so neither need be there
-        data |= {"tasks": {"rows": []}, "policy": {"type": "simulated"}}
+    context = {"folder": folder, "grading_only": grading_only, "needs_tasks": needs_tasks}
+    early = {k: v for k, v in (overrides or {}).items() if k.partition(".")[0] in ("sweep", "variants")}
+    # These come after a variant's own settings, so that --limit holds for every task file of a sweep.
+    late = {key: value for key, value in (overrides or {}).items() if key not in early}
+    places = _Places(document, [_override(data, key, value) for key, value in early.items()])
+    try:
+        points = sweep.expand(data)
+    except sweep.BadSweep as error:
+        raise ConfigError(f"{places.of(error.path)}{_dotted(error.path)}: {error}") from None
+    if swept := [key for key in late if key in (data.get("sweep") or ())]:
+        raise ConfigError(f"--set {swept[0]}: `sweep` varies this key. Use --set 'sweep.{swept[0]}=[...]'.")
+    variants = []
+    for name, settings in points:
+        own, here = data | {"sweep": None, "variants": None}, places.copy()
+        for key, value, origin in settings:
+            here.moved[_override(own, key, value, places.of(origin))] = origin
+        here.changed += [_override(own, key, value) for key, value in late.items()]
+        if grading_only:  # neither is used, so neither need be there
+            own |= {"tasks": {"rows": []}, "policy": {"type": "simulated"}}
+        try:
+            job = JobConfig.model_validate(own, context=context)
+        except ValidationError as error:
+            which = f"\n(in the variant {name})" if len(points) > 1 else ""
+            raise ConfigError(_explain(error, own, here.of) + which) from None
+        variants.append(Variant(name, {setting.key: setting.value for setting in settings}, job))
+    names = [variant.name for variant in variants]
+    for name in variants[0].job.training.mix or ():
+        if name not in names:
+            path = ("training", "mix", name)
+            raise ConfigError(f"{places.of(path)}{_dotted(path)}: no such variant. {suggest(name, names)}")
+    return variants
 
-    def place(path: KeyPath) -> str:
-        if document is None:
+
+class _Places:
+    """Says where the value at a path was given."""
+
+    def __init__(self, document: Document | None, changed: list[KeyPath]) -> None:
+        self._document = document
+        self.changed = changed
+        self.moved: dict[KeyPath, KeyPath] = {}
+
+    def copy(self) -> "_Places":
+        return _Places(self._document, list(self.changed))
+
+    def of(self, path: KeyPath) -> str:
+        if (document := self._document) is None:
             return ""
-        known = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in document.lines)
-        if any(path[: len(c)] == c or (c[: len(path)] == path != known) for c in changed):
+        for target, origin in reversed(self.moved.items()):
+            overridden = any(path[: len(c)] == c for c in self.changed)
+            if not overridden and (path[: len(target)] == target or self._made(path, target)):
+                path = origin + path[len(target) :]
+                break
+        if any(path[: len(c)] == c or self._made(path, c) for c in self.changed):
             return "--set "
+        known = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in document.lines)
         return f"{document.name}:{document.lines[known]}: " if known else f"{document.name}: "
 
-    try:
-        return JobConfig.model_validate(data, context={"folder": folder, "grading_only": grading_only})
-    except ValidationError as error:
-        raise ConfigError(_explain(error, data, place)) from None
+    def _made(self, path: KeyPath, by: KeyPath) -> bool:
+        """Whether `path` exists only because the longer path `by` was set."""
+        return self._document is not None and by[: len(path)] == path and path not in self._document.lines
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -54,7 +113,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _read(path: Path) -> Document:
+def read_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -68,14 +127,18 @@ def _read(path: Path) -> Document:
     return document
 
 
-def _override(data: dict[str, Any], key: str, value: Any) -> KeyPath:
+def _override(data: dict[str, Any], key: str, value: Any, place: str = "--set ") -> KeyPath:
     path: list[str | int] = []
     holder: Any = data
-    for position, word in enumerate(words := key.split(".")):
+    # Below these, a key has dots of its own.
+    words = key.split(".", {"sweep": 1, "variants": 2}.get(key.partition(".")[0], -1))
+    for position, word in enumerate(words):
         part: Any = word
         if isinstance(holder, list):
             if not word.isdecimal() or int(word) >= len(holder):
-                raise ConfigError(f"--set {key}: {_dotted(path)} is a list of {len(holder)}, numbered from 0")
+                raise ConfigError(
+                    f"{place}{key}: {_dotted(path)} is a list of {len(holder)}, numbered from 0"
+                )
             part = int(word)
         path.append(part)
         if position == len(words) - 1:
@@ -85,7 +148,7 @@ def _override(data: dict[str, Any], key: str, value: Any) -> KeyPath:
         if path == ["tasks"] and inner is not None and not isinstance(inner, dict):
             inner = {"path" if isinstance(inner, str | Path) else "rows": inner}
         if not isinstance(inner, dict | list | None):
-            raise ConfigError(f"--set {key}: {_dotted(path)} is not a mapping; set it as a whole")
+            raise ConfigError(f"{place}{key}: {_dotted(path)} is not a mapping; set it as a whole")
         holder[part] = {} if inner is None else inner.copy()  # the caller's values stay as they were
         holder = holder[part]
     return tuple(path)

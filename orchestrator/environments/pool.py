@@ -32,12 +32,18 @@ STUCK_AFTER_S = 5.0
 
 class SessionPool:
     def __init__(
-        self, environment: Environment, config: EnvironmentSection, telemetry: Telemetry, concurrency: int
+        self,
+        environment: Environment,
+        config: EnvironmentSection,
+        telemetry: Telemetry,
+        concurrency: int,
+        name: str = "",
     ) -> None:
         self._environment = environment
         self._config = config
-        self._telemetry = telemetry
-        self._stage = telemetry.stage("sessions")
+        self.name = name
+        self._sessions = telemetry.sessions(name)
+        self._stage = telemetry.stage("sessions", name)
         self._limit = self._stage.capacity = min(concurrency, config.max_sessions or concurrency)
         self._idle: deque[tuple[Session, float]] = deque()
         self._waiters: deque[asyncio.Future[Session]] = deque()
@@ -55,7 +61,7 @@ class SessionPool:
         """Waits for as long as the environment is full. Raises `StopRun` if no session can be had."""
         while self._idle:
             session, since = self._idle.pop()
-            self._telemetry.sessions_idle -= 1
+            self._sessions.idle -= 1
             if time.monotonic() - since < CHECK_AFTER_IDLE_S or await self._passes_check(session):
                 return session
         if self._stopped:
@@ -77,7 +83,7 @@ class SessionPool:
                 waiter.set_result(session)
                 return
         self._idle.append((session, time.monotonic()))
-        self._telemetry.sessions_idle += 1
+        self._sessions.idle += 1
 
     def discard(self, session: Session) -> None:
         _spawn(self._close(session), self._closers)
@@ -117,9 +123,7 @@ class SessionPool:
                 return
             wanted = min(self._opening + 1, OPENING_AT_ONCE)
         while (
-            not self._stopped
-            and self._opening < wanted
-            and self._opening + self._telemetry.sessions_open < self._limit
+            not self._stopped and self._opening < wanted and self._opening + self._sessions.open < self._limit
         ):
             self._opening += 1
             if self._refusals:
@@ -134,7 +138,7 @@ class SessionPool:
         except Fault as fault:
             await self._refused(fault)
         else:
-            self._telemetry.sessions_open += 1
+            self._sessions.open += 1
             self._refusals, self._without_since, self._stage.down = 0, None, False
             self.release(session)
         finally:
@@ -143,7 +147,7 @@ class SessionPool:
 
     async def _refused(self, fault: Fault) -> None:
         self._refusals += 1
-        if self._telemetry.sessions_open:
+        if self._sessions.open:
             self._without_since = None
         else:
             self._without_since = self._without_since or time.monotonic()
@@ -159,7 +163,7 @@ class SessionPool:
             await self._pause(fault)
 
     async def _pause(self, fault: Fault) -> None:
-        quiet = isinstance(fault, Full) and self._telemetry.sessions_open > 0
+        quiet = isinstance(fault, Full) and self._sessions.open > 0
         if not quiet:
             self._stage.retry(fault)
         self._stage.retrying += not quiet
@@ -184,7 +188,7 @@ class SessionPool:
         except Fault as fault:
             self._stage.note("a session did not close cleanly", fault)
         finally:
-            self._telemetry.sessions_open -= 1
+            self._sessions.open -= 1
         if not self._stage.down:
             self._refusals = 0  # its slot is free now
         self._grow()
@@ -197,7 +201,7 @@ class SessionPool:
 
     def _close_idle(self, older_than: float) -> None:
         while self._idle and time.monotonic() - self._idle[0][1] >= older_than:
-            self._telemetry.sessions_idle -= 1
+            self._sessions.idle -= 1
             self.discard(self._idle.popleft()[0])
 
 

@@ -60,13 +60,19 @@ class MathScorer:
         reply = without_reasoning(trajectory.completion)
         if reply is None:
             finding = UNFINISHED
-        elif not (found := self._parse(reply)):
+        elif not (found := self._answer(reply)):
             finding = "read no answer"
         elif any(self._equal(reference, found) for reference in expected):
             return Score(1.0)
         else:
             finding = f"read {_shown(found)}"
         return wrong(finding, map(_shown, expected))
+
+    def _answer(self, reply: str) -> list[Any]:
+        try:
+            return self._parse(reply)
+        except ValueError:  # such as a number of 5,000 digits: the reply's doing, and so a wrong answer
+            return []
 
     def _reference(self, text: str) -> list[Any]:
         parsed = self._parse(text)

@@ -23,6 +23,10 @@ _NETWORKED = re.compile(
 )
 
 
+class Unplanned(ConfigError):
+    """The run was stopped, or is still busy, before it had read its tasks."""
+
+
 def filesystem_of(path: Path) -> str:
     import psutil
 
@@ -70,7 +74,7 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
         with _explained(folder):
             db.execute("PRAGMA query_only = ON")
             if _check_format(db, folder) or not db.execute("SELECT 1 FROM variants").fetchone():
-                raise ConfigError(f"the run in {folder} has not planned its tasks yet")
+                raise Unplanned(f"the run in {folder} has not planned its tasks yet")
         try:
             yield db
         except sqlite3.DatabaseError as error:

@@ -34,6 +34,7 @@ class Owed(NamedTuple):
     status: Outcome
     reward: str
     turn_rewards: str | None
+    context: str | None
 
     def events(self, run_id: str) -> list[Event]:
         """In the order they must arrive, the first `sent` included."""
@@ -47,6 +48,7 @@ class Owed(NamedTuple):
                 status=self.status,
                 reward=float(self.reward) if name == "reward" else None,
                 turn_rewards=codec.loads(self.turn_rewards or "null") if name == "reward" else None,
+                context=codec.loads(self.context) if self.context else {},
             )
             for name in ("completed", "reward")[: calls_for(self.status)]
         ]
@@ -92,7 +94,8 @@ def register(db: sqlite3.Connection, names: Sequence[str]) -> None:
                 f"""INSERT INTO outbox {NEW_ROW}
                     SELECT ?, task, variant, sample, attempt, status, repr(reward), turn_rewards,
                            1 + (status = 'scored'), ?
-                    FROM rollouts WHERE status IN {FINAL}""",
+                    FROM rollouts
+                    WHERE status IN {FINAL} AND task NOT IN (SELECT task FROM draws WHERE quiet)""",
                 (name, time.time()),
             )
     db.execute(_DUE_NOW)
@@ -106,7 +109,7 @@ def due(
         f"""SELECT json_group_array(json(entry)),
                    (SELECT created FROM outbox WHERE sink = ?1 AND dead = 0 ORDER BY no LIMIT 1)
             FROM (SELECT json_array(outbox.no, sent, tries, task, variant, sample, attempt, tasks.id,
-                                    variants.name, status, reward, turn_rewards) AS entry
+                                    variants.name, status, reward, turn_rewards, context) AS entry
                   FROM {_JOINED}
                   WHERE sink = ?1 AND dead = 0 AND due <= ?2 AND outbox.no NOT IN ({_numbers(held)})
                   ORDER BY outbox.no LIMIT ?3)""",

@@ -4,187 +4,189 @@ Every task is read and checked before any rollout starts. A run can only grow: w
 results of different experiments is refused, with the difference named, and nothing is changed.
 """
 
-import hashlib
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from orchestrator import codec
+from orchestrator import codec, plugins
 from orchestrator.config.job import JobConfig
+from orchestrator.config.load import Variant
 from orchestrator.errors import ConfigError
-from orchestrator.ledger import outbox
+from orchestrator.ledger import outbox, task_sets
+from orchestrator.ledger.differences import ELSEWHERE, differences
 from orchestrator.ledger.files import get_meta, set_meta, transaction
+from orchestrator.ledger.records import FINAL
 from orchestrator.secrets import Secrets
-from orchestrator.tasks.source import place, read_tasks
 
-VARIANT = "default"
-_ELSEWHERE = "Undo the change to resume, or choose another --out to start a new run."
+
+class Planned(NamedTuple):
+    no: int
+    name: str
+
+
+class _Stored(NamedTuple):
+    no: int
+    name: str
+    identity: str
+    tasks: str
+    samples: int
+    source: int
 
 
 def prepare(
     db: sqlite3.Connection,
-    job: JobConfig,
+    variants: Sequence[Variant],
     secrets: Secrets,
     config_path: Path | None,
     abandoned: Callable[[], bool],
-) -> None:
+) -> list[Planned]:
+    """Returns the ledger's number and name for each variant."""
+    job = variants[0].job
+
+    def text(value: Any) -> str:
+        return secrets.mask_json(codec.dumps(value)).decode()
+
     with transaction(db):
-        # A run that stopped before its first result, on a wrong model name say, is free to change.
-        started = db.execute("SELECT 1 FROM rollouts LIMIT 1").fetchone() is not None
-        if not started:
-            db.execute("DELETE FROM variants")
-            db.execute("DELETE FROM tasks")
-        _plan_variant(db, job, secrets)
-        fingerprint = _fingerprint(job)
-        if not (started and fingerprint and fingerprint == get_meta(db, "tasks_fingerprint")):
-            _plan_tasks(db, job, abandoned, extending=started)
+        _forget_what_never_ran(db)
+        _check_shard(db, job)
+        stored = _match(db, variants, text)
+        sources = _fill_sets(db, variants, stored, abandoned)
+        db.execute("UPDATE variants SET ended = 'removed', last_task = NULL")
+        planned = [_save(db, *entry, text) for entry in zip(variants, stored, sources, strict=True)]
+        count_planned(db)
         outbox.register(db, [sink.label for sink in job.feedback])
         set_meta(
             db,
             config=config_path and bytes(config_path.absolute()),
-            tasks_fingerprint=fingerprint,
             max_failure_rate=job.max_failure_rate,
-            pass_threshold=job.pass_threshold,
-            simulated=job.policy.simulated,
+            simulated=any(variant.job.policy.simulated for variant in variants),
         )
+    return planned
 
 
-def _plan_variant(db: sqlite3.Connection, job: JobConfig, secrets: Secrets) -> None:
-    identity = secrets.mask_json(codec.dumps(job.identity())).decode()
-    stored = db.execute("SELECT identity, samples FROM variants WHERE name = ?", (VARIANT,)).fetchone()
-    if stored is None:
-        db.execute("INSERT INTO variants VALUES (0, ?, ?, ?)", (VARIANT, identity, job.rollouts_per_task))
-        return
-    changes = list(_differences(codec.loads(stored[0]), codec.loads(identity)))
-    if job.rollouts_per_task < stored[1]:
+def count_planned(db: sqlite3.Connection, variant: int | None = None) -> None:
+    db.execute(
+        f"""UPDATE variants SET planned = CASE
+                WHEN ended = 'removed' THEN (
+                    SELECT count(*) FROM rollouts WHERE variant = variants.no AND status IN {FINAL})
+                WHEN task_set != source THEN (
+                    SELECT total(size) FROM tasks WHERE task_set = variants.task_set)
+                ELSE samples * (SELECT count(*) FROM tasks
+                                WHERE task_set = variants.task_set AND no <= coalesce(last_task, no)) END
+            WHERE no = coalesce(?, no)""",
+        (variant,),
+    )
+
+
+def _forget_what_never_ran(db: sqlite3.Connection) -> None:
+    """A variant that stopped before its first result, on a wrong model name say, is free to change."""
+    db.execute(
+        """DELETE FROM variants WHERE NOT EXISTS (SELECT 1 FROM rollouts WHERE variant = variants.no)
+           AND NOT EXISTS (SELECT 1 FROM draws WHERE variant = variants.no)"""
+    )
+    unused = "NOT IN (SELECT source FROM variants UNION SELECT task_set FROM variants)"
+    db.execute(f"DELETE FROM tasks WHERE task_set IN (SELECT no FROM task_sets WHERE no {unused})")
+    db.execute(f"DELETE FROM task_sets WHERE no {unused}")
+    if not db.execute("SELECT 1 FROM variants").fetchone():
+        db.execute("DELETE FROM meta WHERE key IN ('shard', 'on_demand', 'cursor')")
+
+
+def _check_shard(db: sqlite3.Connection, job: JobConfig) -> None:
+    shard = job.shard and f"{job.shard[0] or job.shard[1]}/{job.shard[1]}"
+    if db.execute("SELECT 1 FROM variants").fetchone() and (old := get_meta(db, "shard")) != shard:
+        raise ConfigError(
+            f"shard was {old or 'unset'} and is now {shard or 'unset'}. Give each its own --out."
+        )
+    set_meta(db, shard=shard)
+
+
+def _match(
+    db: sqlite3.Connection, variants: Sequence[Variant], text: Callable[[Any], str]
+) -> list[_Stored | None]:
+    """By name; failing that by settings, since a new axis in the sweep renames every variant."""
+    rows = db.execute(f"SELECT {', '.join(_Stored._fields)} FROM variants")
+    spare = {row[1]: _Stored(*row) for row in rows}
+    matches = [spare.pop(variant.name, None) for variant in variants]
+    for index, (name, _, job) in enumerate(variants):
+        identity, tasks = codec.loads(text(job.identity())), text(_tasks_identity(job))
+        twins = (s for s in spare.values() if s.tasks == tasks and codec.loads(s.identity) == identity)
+        if matches[index] is None and (twin := next(twins, None)):
+            matches[index] = spare.pop(twin.name)
+        if (match := matches[index]) is not None:
+            _refuse_changes(match, job, identity, "this run" if len(variants) == 1 else f"the variant {name}")
+    return matches
+
+
+def _tasks_identity(job: JobConfig) -> dict[str, Any]:
+    return job.tasks.identity() | {"file": job.tasks.path and job.tasks.path.name}
+
+
+def _refuse_changes(stored: _Stored, job: JobConfig, identity: Any, subject: str) -> None:
+    changes = list(differences(codec.loads(stored.identity), identity))
+    if job.rollouts_per_task < stored.samples:
         changes.append(
-            f"rollouts_per_task was {stored[1]} and is now {job.rollouts_per_task}; it can only grow"
+            f"rollouts_per_task was {stored.samples} and is now {job.rollouts_per_task}; it can only grow"
         )
     if changes:
         regrade = all(change.startswith(tuple(job.grading_identity())) for change in changes)
-        advice = (
-            "To score its trajectories with these graders, use `rollout regrade`." if regrade else _ELSEWHERE
-        )
-        raise ConfigError("\n  ".join(["this run has other settings:", *changes]) + f"\n{advice}")
-    db.execute("UPDATE variants SET samples = ? WHERE name = ?", (job.rollouts_per_task, VARIANT))
+        advice = "To score its trajectories with these graders, use `rollout regrade`."
+        listed = "\n  ".join([f"{subject} has other settings:", *changes])
+        raise ConfigError(f"{listed}\n{advice if regrade else ELSEWHERE}")
 
 
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    if isinstance(old, dict | None) and isinstance(new, dict | None) and (old or new):
-        old, new = old or {}, new or {}
-        for key in {**old, **new}:
-            yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    elif old != new:
-        yield f"{path} was {_brief(old)} and is now {_brief(new)}"
+def _fill_sets(
+    db: sqlite3.Connection,
+    variants: Sequence[Variant],
+    stored: Sequence[_Stored | None],
+    abandoned: Callable[[], bool],
+) -> list[int]:
+    """Variants with the same `tasks` section share one set. Returns each one's set."""
+    sections = [(id(v.job.tasks.rows), v.job.tasks.model_dump_json()) for v in variants]
+    usual = {section: match.source for section, match in zip(sections, stored, strict=True) if match}
+    sources: list[int] = []
+    readers: dict[tuple[int, object], list[JobConfig]] = {}
+    for variant, section, match in zip(variants, sections, stored, strict=True):
+        if section not in usual:
+            usual[section] = task_sets.new_set(db)
+        sources.append(match.source if match else usual[section])
+        readers.setdefault((sources[-1], section), []).append(variant.job)
+    for (source, _), jobs in readers.items():
+        task_sets.fill(db, source, jobs, abandoned)
+    return sources
 
 
-def _brief(value: Any) -> str:
-    text = "unset" if value is None else codec.dumps(value).decode()
-    return text if len(text) <= 100 else f"{text[:97]}..."
+def _save(
+    db: sqlite3.Connection, variant: Variant, stored: _Stored | None, source: int, text: Callable[[Any], str]
+) -> Planned:
+    job, price = variant.job, variant.job.price
+    settings = {key: plugins.name_of(v) if callable(v) else v for key, v in variant.settings.items()}
+    values = {
+        "tasks": text(_tasks_identity(job)),
+        "settings": text({key: _showable(value) for key, value in settings.items()}),
+        "samples": job.rollouts_per_task,
+        "ended": None,
+        "precision": job.precision,
+        "pass_threshold": job.pass_threshold,
+        "prompt_price": price and price.prompt,
+        "completion_price": price and price.completion,
+    }
+    if stored is not None:
+        changes = ", ".join(f"{column} = :{column}" for column in values)
+        db.execute(f"UPDATE variants SET {changes} WHERE no = :no", values | {"no": stored.no})
+        return Planned(stored.no, stored.name)
+    (no,) = db.execute("SELECT coalesce(max(no), -1) + 1 FROM variants").fetchone()
+    values |= {"no": no, "name": variant.name, "identity": text(job.identity()), "planned": 0}
+    values |= {"source": source, "task_set": task_sets.new_set(db) if get_meta(db, "on_demand") else source}
+    db.execute(f"INSERT INTO variants ({', '.join(values)}) VALUES (:{', :'.join(values)})", values)
+    return Planned(no, variant.name)
 
 
-def _fingerprint(job: JobConfig) -> str | None:
-    """Changes whenever the tasks might have, so that resuming need not parse them again."""
-    path = job.tasks.path
-    if path is None or not path.is_file():
-        return None
-    try:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-    except OSError:
-        return None  # reading the tasks will say why
-    digest.update(job.tasks.model_dump_json(exclude={"path"}).encode())
-    return digest.hexdigest()
-
-
-def _plan_tasks(
-    db: sqlite3.Connection, job: JobConfig, abandoned: Callable[[], bool], *, extending: bool
-) -> None:
-    limit = job.tasks.limit
-    (known,) = db.execute("SELECT count(*) FROM tasks").fetchone()
-    if limit is not None and limit < known:
-        raise ConfigError(f"this run has {known:,} tasks, more than the limit of {limit:,}. {_ELSEWHERE}")
-    # In the ledger's own file, since the temporary folder of a cluster node is often tiny or in memory.
-    db.execute(
-        "CREATE TABLE incoming (no INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, line, rank, body TEXT)"
-    )
-    _stage(db, job, abandoned)
-    if extending:
-        _refuse_changed_tasks(db, job)
-    db.execute(
-        f"""INSERT INTO tasks (id, body) SELECT id, body FROM incoming WHERE no IN (
-                SELECT no FROM incoming WHERE {"id NOT IN (SELECT id FROM tasks)" if known else "true"}
-                ORDER BY rank, no LIMIT ?)
-            ORDER BY rank, no"""
-        if job.tasks.shuffle is not None or known
-        else "INSERT INTO tasks (id, body) SELECT id, body FROM incoming ORDER BY no LIMIT ?",
-        (-1 if limit is None else limit - known,),
-    )
-    db.execute("DROP TABLE incoming")
-
-
-def _stage(db: sqlite3.Connection, job: JobConfig, abandoned: Callable[[], bool]) -> None:
-    config, graders, largest = job.tasks, job.all_graders, 0
-    salt = None if config.shuffle is None else f"{config.shuffle}:"
-    insert = db.cursor().execute
-    for count, (task, line, generated_id) in enumerate(
-        read_tasks(config, needs_prompt=job.environment.needs_prompt), 1
-    ):
-        for grader in graders:
-            if problem := grader.check_task(task):
-                raise ConfigError(
-                    f"{place(config, line)}: the {grader.label} grader cannot grade this task: {problem}"
-                )
-        while True:
-            # Ranking by a hash of the id keeps a seed's order when rows are added or moved.
-            rank = salt and hashlib.blake2b(f"{salt}{task.id}".encode(), digest_size=8).digest()
-            body = codec.dumps(task).decode()
-            try:
-                insert("INSERT INTO incoming VALUES (NULL, ?, ?, ?, ?)", (task.id, line, rank, body))
-                break
-            except sqlite3.IntegrityError:
-                (first,) = db.execute("SELECT line FROM incoming WHERE id = ?", (task.id,)).fetchone()
-                if not generated_id:
-                    raise ConfigError(
-                        f"{place(config, line)}: the id {task.id!r} is also at {place(config, first)}. "
-                        "Make the ids distinct, or set tasks.id to null to have them generated."
-                    ) from None
-                task.id = _next_copy(db, task.id)
-        largest = max(largest, len(body))
-        if salt is None and count == config.limit:
-            break
-        if abandoned():
-            raise InterruptedError
-    set_meta(db, largest_task=largest)
-
-
-def _next_copy(db: sqlite3.Connection, task_id: str) -> str:
-    """Identical rows without ids are separate tasks: ID, ID-00000002 and so on."""
-    (last,) = db.execute(
-        "SELECT max(id) FROM incoming WHERE id > ?1 || '-' AND id < ?1 || '.'", (task_id,)
-    ).fetchone()
-    suffix = last.rpartition("-")[2] if last else "1"
-    return f"{task_id}-{int(suffix) + 1:08}" if suffix.isdecimal() else f"{last}-"
-
-
-def _refuse_changed_tasks(db: sqlite3.Connection, job: JobConfig) -> None:
-    candidates = db.execute(
-        """SELECT id, tasks.body, incoming.body, line FROM tasks LEFT JOIN incoming USING (id)
-           WHERE incoming.body IS NOT tasks.body ORDER BY tasks.no"""
-    )
-    try:
-        for task_id, old, new, line in candidates:
-            if new is None:
-                row = _brief(codec.loads(old).get("row"))
-                raise ConfigError(
-                    f"the task {task_id!r} of this run was changed or removed: {row}\n{_ELSEWHERE}"
-                )
-            # The text also differs when only the order of the columns does.
-            if changes := sorted(
-                _differences(codec.loads(old), codec.loads(new)), key=lambda c: c[:4] != "row."
-            ):
-                where = place(job.tasks, line)
-                raise ConfigError(f"{where}: the task {task_id!r} has changed: {changes[0]}\n{_ELSEWHERE}")
-    finally:
-        candidates.close()
+def _showable(value: Any) -> Any:
+    """Settings are shown in reports, and the query of a URL often holds a token."""
+    if isinstance(value, dict):
+        return {key: _showable(item) for key, item in value.items() if key != "rows"}
+    if isinstance(value, list | tuple):
+        return [_showable(item) for item in value]
+    is_url = isinstance(value, str) and value.startswith(("http://", "https://", "ws://", "wss://"))
+    return value.partition("?")[0] if is_url else str(value) if isinstance(value, Path) else value

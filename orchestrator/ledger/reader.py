@@ -1,7 +1,8 @@
 """Reads results, also while a run is live. Rows come a page at a time, so memory stays flat."""
 
+import itertools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ from orchestrator import codec
 from orchestrator.ledger import files
 from orchestrator.ledger.bodies import decode_trajectory
 from orchestrator.ledger.records import FINAL, Key, decode_scores, decode_task
-from orchestrator.types import EarlierScore, Failure, Outcome, Rollout, rollout_id
+from orchestrator.types import EarlierScore, Failure, Group, Outcome, Rollout, rollout_id
 
 START = Key(0, 0, -1)
 _PAGE_ROWS = 500
 _PAGE_BYTES = 16 * 2**20
+_KEY = ", ".join(f"json_extract(value, '$[{n}]')" for n in range(3))
+_OF_TASK = "task IN (SELECT no FROM tasks WHERE task_set IN (SELECT task_set FROM variants) AND id = :id)"
 _IN_ORDER = "ORDER BY task, variant, sample"
 _SELECT = f"""SELECT task, variant, sample, tasks.body, variants.name, status, reward, turn_rewards, scores,
-                     stage, kind, message, seconds, attempt, trajectories.body
+                     stage, kind, message, version, seconds, attempt, trajectories.body
               FROM rollouts CROSS JOIN tasks ON tasks.no = task JOIN variants ON variants.no = variant
               LEFT JOIN trajectories USING (task, variant, sample) WHERE status IN {FINAL}"""
 
@@ -49,20 +52,32 @@ def page(db: sqlite3.Connection, after: Key) -> list[tuple[Key, Rollout]]:
     return [(Key(*row[:3]), _rollout(db, row)) for row in rows]
 
 
+def at(db: sqlite3.Connection, keys: Iterable[Key]) -> list[Rollout]:
+    query = f"{_SELECT} AND (task, variant, sample) IN (SELECT {_KEY} FROM json_each(?)) {_IN_ORDER}"
+    return [_rollout(db, row) for row in db.execute(query, (codec.dumps(list(keys)).decode(),)).fetchall()]
+
+
+def groups(db: sqlite3.Connection, tasks: Iterable[int]) -> list[Group]:
+    """The finished rollouts of these draws."""
+    query = f"{_SELECT} AND task IN (SELECT value FROM json_each(?)) {_IN_ORDER}"
+    rows = db.execute(query, (codec.dumps(list(tasks)).decode(),)).fetchall()
+    members = ([_rollout(db, row) for row in own] for _, own in itertools.groupby(rows, lambda row: row[0]))
+    return [Group(rollouts[0].task, rollouts) for rollouts in members]
+
+
 def find(db: sqlite3.Connection, name: str | None, status: Outcome | None = None) -> Rollout | None:
     """The rollout with this id, or else the first of the task with this id, or the first of all."""
-    where, values = "", {"status": status, "name": name}
+    where, values = "", {"status": status, "id": name}
     if name is not None:
         variant, _, rest = name.partition("/")
         task_id, _, sample = rest.rpartition("/")
         row = db.execute(
-            f"""{_SELECT} AND task = (SELECT no FROM tasks WHERE id = ?) AND variants.name = ?
-                AND CAST(sample AS TEXT) = ?""",
-            (task_id, variant, sample),
+            f"{_SELECT} AND {_OF_TASK} AND variants.name = :variant AND CAST(sample AS TEXT) = :sample",
+            {"id": task_id, "variant": variant, "sample": sample},
         ).fetchone()
         if row:
             return _rollout(db, row)
-        where = "AND task = (SELECT no FROM tasks WHERE id = :name)"
+        where = f"AND {_OF_TASK}"
     row = db.execute(
         f"{_SELECT} {where} AND status = coalesce(:status, status) {_IN_ORDER} LIMIT 1",
         values,
@@ -71,7 +86,8 @@ def find(db: sqlite3.Connection, name: str | None, status: Outcome | None = None
 
 
 def _rollout(db: sqlite3.Connection, row: tuple[Any, ...]) -> Rollout:
-    sample, task_json, variant, status, reward, turn_rewards, scores, *error, seconds, attempt, body = row[2:]
+    sample, task_json, variant, status, reward, turn_rewards, scores, *error = row[2:-4]
+    version, seconds, attempt, body = row[-4:]
     task = decode_task(task_json)
     return Rollout(
         id=rollout_id(variant, task.id, sample),
@@ -85,6 +101,7 @@ def _rollout(db: sqlite3.Connection, row: tuple[Any, ...]) -> Rollout:
         error=Failure(*error) if error[0] else None,
         trajectory=decode_trajectory(body, task) if body else None,
         seconds=seconds,
+        policy_version=version,
         earlier=_earlier(db, row[:3]) if attempt > 1 else [],
     )
 

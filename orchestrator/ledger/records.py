@@ -1,19 +1,17 @@
 """What goes into the ledger and comes out of it."""
 
-import time
 from typing import NamedTuple
 
 import msgspec
 
-from orchestrator import codec
-from orchestrator.secrets import Secrets
-from orchestrator.types import Rollout, Score, Task
+from orchestrator.types import Score, Task
 
 PENDING = "pending"
 PLAYED = "played"
 """The trajectory is stored and awaits its graders."""
 GRADED = "graded"
 """It has its own scores and awaits the rest of its group."""
+UNFINISHED = (PENDING, PLAYED, GRADED)
 FINAL = "('scored', 'failed', 'cancelled')"
 
 
@@ -34,8 +32,9 @@ class Assignment(NamedTuple):
     attempt: int
     quiet: bool
     status: str
-    task_json: bytes = b""
-    unfinished_in_group: int = 0
+    task_id: str
+    task_json: bytes
+    unfinished_in_group: int
 
 
 class Row(NamedTuple):
@@ -47,23 +46,35 @@ class Row(NamedTuple):
     attempt: int
     quiet: bool
     status: str
-    reward: float | None
-    turn_rewards: str | None
-    scores: str | None
-    stage: str | None
-    kind: str | None
-    message: str | None
-    stop_reason: str | None
-    turns: int
-    prompt_tokens: int
-    completion_tokens: int
-    seconds: float
-    finished: float
+    reward: float | None = None
+    turn_rewards: str | None = None
+    scores: str | None = None
+    stage: str | None = None
+    kind: str | None = None
+    message: str | None = None
+    stop_reason: str | None = None
+    turns: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    version: int | None = None
+    seconds: float = 0.0
+    policy_s: float = 0.0
+    environment_s: float = 0.0
+    grading_s: float = 0.0
+    finished: float = 0.0
+
+    @property
+    def key(self) -> Key:
+        return Key(self.task, self.variant, self.sample)
+
+    @property
+    def final(self) -> bool:
+        return self.status not in UNFINISHED
 
     @property
     def calls_owed(self) -> int:
         """To each sink."""
-        return 0 if self.quiet or self.status in (PLAYED, GRADED) else calls_for(self.status)
+        return 0 if self.quiet or self.status in UNFINISHED else calls_for(self.status)
 
 
 class Record(NamedTuple):
@@ -71,8 +82,6 @@ class Record(NamedTuple):
 
     row: Row
     body: bytes | None
-    rollout: Rollout | None = None
-    """Handed back once the outcome is committed."""
 
 
 class Ack(NamedTuple):
@@ -88,30 +97,3 @@ class Ack(NamedTuple):
 
 decode_task = msgspec.json.Decoder(Task).decode
 decode_scores = msgspec.json.Decoder(dict[str, Score]).decode
-
-
-def row_for(assignment: Assignment, rollout: Rollout, secrets: Secrets, status: str | None = None) -> Row:
-    trajectory, error = rollout.trajectory, rollout.error
-    turns = trajectory.turns if trajectory else ()
-    prompt_tokens = completion_tokens = 0
-    for turn in turns:
-        prompt_tokens += turn.prompt_tokens
-        completion_tokens += turn.completion_tokens
-    return Row(
-        *assignment.key,
-        assignment.attempt,
-        assignment.quiet,
-        status or rollout.status.value,
-        rollout.reward,
-        codec.dumps(rollout.turn_rewards).decode() if rollout.turn_rewards else None,
-        secrets.mask_json(codec.dumps(rollout.scores)).decode() if rollout.scores else None,
-        error.stage if error else None,
-        error.kind if error else None,
-        error.message if error else None,
-        trajectory.stop_reason.value if trajectory and trajectory.stop_reason else None,
-        len(turns),
-        prompt_tokens,
-        completion_tokens,
-        rollout.seconds,
-        time.time(),
-    )

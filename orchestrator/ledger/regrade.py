@@ -1,6 +1,7 @@
 """Opens a new round of grading. The scores it replaces are kept, and the episodes are not played again."""
 
 import sqlite3
+from collections.abc import Mapping
 
 from orchestrator import codec
 from orchestrator.config.job import JobConfig
@@ -8,42 +9,48 @@ from orchestrator.errors import ConfigError
 from orchestrator.ledger import outbox
 from orchestrator.ledger.files import get_meta, set_meta, transaction
 from orchestrator.ledger.records import FINAL, GRADED, PLAYED, decode_task
+from orchestrator.ledger.task_sets import ungradable
 from orchestrator.secrets import Secrets
 
 _WHOLE = f"status IN {FINAL} AND stop_reason IS NOT NULL"
+_HELD_OUT = "task IN (SELECT task FROM draws WHERE draws.quiet)"
 
 
-def begin(db: sqlite3.Connection, job: JobConfig, secrets: Secrets, *, feedback: bool) -> None:
-    """If the same regrade was interrupted, this leaves it to go on where it stopped."""
+def begin(db: sqlite3.Connection, jobs: Mapping[int, JobConfig], secrets: Secrets, *, feedback: bool) -> None:
+    """`jobs` has each variant's. A regrade that was interrupted is left to go on where it stopped."""
+    shared = next(iter(jobs.values()))
     with transaction(db):
-        _check_tasks(db, job)
-        wanted = codec.loads(secrets.mask_json(codec.dumps(job.grading_identity())))
+        _check_tasks(db, jobs)
+        wanted = {
+            no: codec.loads(secrets.mask_json(codec.dumps(job.grading_identity())))
+            for no, job in jobs.items()
+        }
         request = codec.dumps([wanted, feedback]).decode()
         if feedback:
-            outbox.register(db, [sink.label for sink in job.feedback])
+            outbox.register(db, [sink.label for sink in shared.feedback])
         unfinished = db.execute(f"SELECT 1 FROM rollouts WHERE status IN ('{PLAYED}', '{GRADED}')").fetchone()
         if not (unfinished and get_meta(db, "regrading") == request):
             _new_round(db, feedback=feedback)
         for no, identity in db.execute("SELECT no, identity FROM variants").fetchall():
-            updated = codec.dumps(codec.loads(identity) | wanted).decode()
-            db.execute("UPDATE variants SET identity = ? WHERE no = ?", (updated, no))
-        set_meta(
-            db, regrading=request, max_failure_rate=job.max_failure_rate, pass_threshold=job.pass_threshold
-        )
+            updated = codec.dumps(codec.loads(identity) | wanted[no]).decode()
+            db.execute(
+                "UPDATE variants SET identity = ?, pass_threshold = ? WHERE no = ?",
+                (updated, jobs[no].pass_threshold, no),
+            )
+        set_meta(db, regrading=request, max_failure_rate=shared.max_failure_rate)
 
 
 def end(db: sqlite3.Connection) -> None:
     set_meta(db, regrading=None)
 
 
-def _check_tasks(db: sqlite3.Connection, job: JobConfig) -> None:
-    for (body,) in db.execute("SELECT body FROM tasks"):
-        task = decode_task(body)
-        for grader in job.all_graders:
-            if problem := grader.check_task(task):
-                raise ConfigError(
-                    f"the {grader.label} grader cannot grade the stored task {task.id!r}: {problem}"
-                )
+def _check_tasks(db: sqlite3.Connection, jobs: Mapping[int, JobConfig]) -> None:
+    sets = db.execute("SELECT no, task_set FROM variants").fetchall()
+    distinct = {(task_set, codec.dumps(jobs[no].grading_identity())): jobs[no] for no, task_set in sets}
+    for (task_set, _), job in distinct.items():
+        for task_id, body in db.execute("SELECT id, body FROM tasks WHERE task_set = ?", (task_set,)):
+            if problem := ungradable(decode_task(body), job):
+                raise ConfigError(f"the stored task {task_id!r}: {problem}")
 
 
 def _new_round(db: sqlite3.Connection, *, feedback: bool) -> None:
@@ -54,11 +61,11 @@ def _new_round(db: sqlite3.Connection, *, feedback: bool) -> None:
     )
     if feedback:
         outbox.withdraw(db, f"{_WHOLE} OR status IN ('{PLAYED}', '{GRADED}')")
-        db.execute("UPDATE rollouts SET quiet = 0 WHERE quiet")
+        db.execute(f"UPDATE rollouts SET quiet = 0 WHERE quiet AND NOT {_HELD_OUT}")
     db.execute(f"UPDATE rollouts SET status = '{PLAYED}', scores = NULL WHERE status = '{GRADED}'")
     db.execute(
-        f"""UPDATE rollouts SET status = '{PLAYED}', attempt = attempt + 1, quiet = ?, reward = NULL,
-                turn_rewards = NULL, scores = NULL, stage = NULL, kind = NULL, message = NULL
+        f"""UPDATE rollouts SET status = '{PLAYED}', attempt = attempt + 1, quiet = ? OR {_HELD_OUT},
+                reward = NULL, turn_rewards = NULL, scores = NULL, stage = NULL, kind = NULL, message = NULL
             WHERE {_WHOLE}""",
         (not feedback,),
     )

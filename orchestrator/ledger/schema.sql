@@ -1,22 +1,67 @@
--- The plan is implicit: every task, times every variant, times its samples. A rollout gets a row when
--- it first has something to store, so planning a million rollouts writes nothing.
+-- The plan is implicit: each variant plays every task of its set, `samples` times. A rollout gets a row
+-- when it first has something to store, so planning a million rollouts writes nothing.
 
 CREATE TABLE meta (
     key TEXT PRIMARY KEY,
     value
 ) WITHOUT ROWID;
 
+CREATE TABLE task_sets (
+    no INTEGER PRIMARY KEY,
+    fingerprint TEXT,                   -- of the file and the settings that it was last read with
+    largest INTEGER NOT NULL DEFAULT 1  -- characters in its longest task
+);
+
 CREATE TABLE variants (
     no INTEGER PRIMARY KEY,
     name TEXT NOT NULL UNIQUE,
-    identity TEXT NOT NULL,  -- JSON: the settings that results depend on
-    samples INTEGER NOT NULL
+    identity TEXT NOT NULL,     -- JSON: the settings that results depend on
+    tasks TEXT NOT NULL,        -- JSON: its `tasks` section, to know it again under another name
+    settings TEXT NOT NULL,     -- JSON: what the sweep set for it
+    samples INTEGER NOT NULL,
+    source INTEGER NOT NULL,    -- the set that the config names
+    task_set INTEGER NOT NULL,  -- the set that it plays: `source`, or on demand its own set of draws
+    planned INTEGER NOT NULL,   -- rollouts
+    ended TEXT,                 -- why its plan was cut short: 'precision' or 'removed'
+    last_task INTEGER,          -- where 'precision' cut it
+    precision REAL,
+    pass_threshold REAL NOT NULL,
+    prompt_price REAL,          -- of a million tokens
+    completion_price REAL
 );
 
 CREATE TABLE tasks (
-    no INTEGER PRIMARY KEY,  -- from 1 without gaps, in the order they run
-    id TEXT NOT NULL UNIQUE,
-    body TEXT NOT NULL       -- JSON
+    no INTEGER PRIMARY KEY AUTOINCREMENT,  -- in the order they run; never reused, as feedback keys hold it
+    task_set INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    first INTEGER NOT NULL DEFAULT 0,      -- its first sample: above 0 when a task is drawn again
+    size INTEGER,                          -- its number of samples, if not the variant's
+    context TEXT,                          -- JSON, for its feedback
+    body TEXT NOT NULL,                    -- JSON
+    UNIQUE (task_set, id, first)
+);
+
+CREATE INDEX tasks_by_set ON tasks (task_set);
+
+-- On demand, each group is a draw: a row in `tasks` of its own, and one here.
+CREATE TABLE draws (
+    task INTEGER PRIMARY KEY,
+    variant INTEGER NOT NULL,
+    quiet INTEGER NOT NULL,  -- 1 if it owes no feedback
+    request INTEGER,         -- null while it waits to be put in a batch
+    dropped TEXT             -- why it is in no batch
+);
+
+CREATE INDEX draws_by_request ON draws (request);
+
+-- What a caller asked for under one key: tasks of its own, or a batch.
+CREATE TABLE requests (
+    no INTEGER PRIMARY KEY AUTOINCREMENT,
+    key TEXT NOT NULL UNIQUE,
+    digest TEXT NOT NULL,
+    version INTEGER,
+    short TEXT,
+    answered INTEGER NOT NULL DEFAULT 0  -- 1 once its result was handed out
 );
 
 CREATE TABLE rollouts (
@@ -24,7 +69,7 @@ CREATE TABLE rollouts (
     variant INTEGER NOT NULL,
     sample INTEGER NOT NULL,
     attempt INTEGER NOT NULL,  -- a result is accepted only from the current attempt
-    quiet INTEGER NOT NULL,    -- 1 in a regrade whose scores are not to be sent
+    quiet INTEGER NOT NULL,    -- 1 if it owes no feedback
     status TEXT NOT NULL CHECK (status IN ('pending', 'played', 'graded', 'scored', 'failed', 'cancelled')),
     reward REAL CHECK ((reward IS NOT NULL) = (status = 'scored')),
     turn_rewards TEXT,         -- JSON
@@ -36,7 +81,11 @@ CREATE TABLE rollouts (
     turns INTEGER NOT NULL,
     prompt_tokens INTEGER NOT NULL,
     completion_tokens INTEGER NOT NULL,
-    seconds REAL NOT NULL,
+    version INTEGER,           -- the oldest policy version that took part
+    seconds REAL NOT NULL,     -- of playing: the next two, and waiting for limits and sessions
+    policy_s REAL NOT NULL,
+    environment_s REAL NOT NULL,
+    grading_s REAL NOT NULL,
     finished REAL NOT NULL,    -- Unix time
     PRIMARY KEY (task, variant, sample)
 ) WITHOUT ROWID;
@@ -46,7 +95,7 @@ CREATE TABLE trajectories (
     task INTEGER NOT NULL,
     variant INTEGER NOT NULL,
     sample INTEGER NOT NULL,
-    body BLOB NOT NULL,        -- JSON
+    body BLOB NOT NULL,        -- see bodies.py
     UNIQUE (task, variant, sample)
 );
 

@@ -14,52 +14,61 @@ many rows per statement, and reads them back as one value.
 import itertools
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from orchestrator.ledger import outbox
-from orchestrator.ledger.files import get_meta, transaction
-from orchestrator.ledger.records import FINAL, GRADED, PENDING, PLAYED, Ack, Assignment, Key, Record, Row
+from orchestrator.ledger.files import transaction
+from orchestrator.ledger.records import (
+    FINAL,
+    GRADED,
+    PENDING,
+    PLAYED,
+    UNFINISHED,
+    Ack,
+    Assignment,
+    Key,
+    Record,
+    Row,
+)
 
 _PAGE_TASKS = 512
 _PAGE_BYTES = 8 * 2**20
+_NO_END = 2**62
 _UPSERT = f"""INSERT INTO rollouts VALUES {{}} ON CONFLICT (task, variant, sample) DO UPDATE
     SET {", ".join(f"{column} = excluded.{column}" for column in Row._fields[5:])}
     WHERE attempt = excluded.attempt AND status != excluded.status
       AND (status IN ('{PENDING}', '{PLAYED}') OR (status = '{GRADED}' AND excluded.status IN {FINAL}))"""
 
-_Page = list[tuple[int, msgspec.Raw, list[tuple[int, int, int, str]]]]
-_decode_page = msgspec.json.Decoder(_Page).decode
+_StoredRow = tuple[int, int, int, str]
+_decode_page = msgspec.json.Decoder(
+    list[tuple[int, str, int, int, int, msgspec.Raw, list[_StoredRow]]]
+).decode
 
 
-class Page:
-    """Consecutive tasks that still have work."""
+class OpenTask(NamedTuple):
+    """One variant's rollouts of one task, of which some have no outcome yet."""
 
-    def __init__(self, tasks: _Page, variant: int, samples: int) -> None:
-        self._tasks = sorted(tasks, key=lambda task: task[0])
-        self._variant = variant
-        self._samples = samples
-        self.last = self._tasks[-1][0]
+    no: int
+    variant: int
+    id: str
+    samples: range
+    quiet: bool
+    json: bytes
+    stored: Sequence[_StoredRow] = ()
 
-    def __iter__(self) -> Iterator[Assignment]:
-        for no, body, rows in self._tasks:
-            task_json = bytes(body)
-            stored = {sample: (attempt, bool(quiet), status) for sample, attempt, quiet, status in rows}
-            finished = {sample for sample, _, _, status in rows if status not in (PENDING, PLAYED, GRADED)}
-            unfinished = self._samples - len(finished)
-            for sample in range(self._samples):
-                if sample not in finished:
-                    state = stored.get(sample, (1, False, PENDING))
-                    yield Assignment(Key(no, self._variant, sample), *state, task_json, unfinished)
-
-
-class Member(NamedTuple):
-    assignment: Assignment
-    scores: str | None
-    seconds: float
-    body: bytes
+    def assignments(self) -> list[Assignment]:
+        no, variant, task_id, samples, quiet, json, rows = self
+        states = dict.fromkeys(samples, (1, quiet, PENDING))
+        for sample, attempt, is_quiet, status in rows:
+            if status in UNFINISHED:
+                states[sample] = (attempt, bool(is_quiet), status)
+            else:
+                del states[sample]
+        left = len(states)
+        return [Assignment(Key(no, variant, n), *state, task_id, json, left) for n, state in states.items()]
 
 
 def commit(db: sqlite3.Connection, records: Sequence[Record], acks: Sequence[Ack] = ()) -> Sequence[Record]:
@@ -72,7 +81,7 @@ def commit(db: sqlite3.Connection, records: Sequence[Record], acks: Sequence[Ack
         owed = [
             (sink, *row[:4], row.status, repr(row.reward), row.turn_rewards, calls, now)
             for (sink,) in db.execute("SELECT name FROM sinks").fetchall()
-            for row, _, _ in records
+            for row, _ in records
             if (calls := row.calls_owed)
         ]
         _insert(db, f"INSERT INTO outbox {outbox.NEW_ROW} VALUES {{}}", owed)
@@ -80,51 +89,54 @@ def commit(db: sqlite3.Connection, records: Sequence[Record], acks: Sequence[Ack
     return records
 
 
-def unfinished(db: sqlite3.Connection, after: int) -> Page | None:
-    """The next tasks past number `after` that have a rollout without an outcome."""
-    variant, samples = db.execute("SELECT no, samples FROM variants").fetchone()
-    size = max(1, min(_PAGE_TASKS, _PAGE_BYTES // get_meta(db, "largest_task")))
+def unfinished(db: sqlite3.Connection, variant: int, after: int, share: int = 1) -> list[OpenTask]:
+    """The variant's next open tasks past number `after`: a page, or one `share` of one."""
+    task_set, samples, last, largest = db.execute(
+        """SELECT task_set, samples, last_task, largest
+           FROM variants JOIN task_sets ON task_sets.no = task_set WHERE variants.no = ?""",
+        (variant,),
+    ).fetchone()
+    size = max(1, min(_PAGE_TASKS, _PAGE_BYTES // largest) // share)
     (text,) = db.execute(
-        f"""SELECT group_concat('[' || no || ',' || body || ',[' || coalesce((
+        f"""SELECT group_concat('[' || no || ',' || json_quote(id) || ',' || first || ',' || size || ','
+                || coalesce((SELECT quiet FROM draws WHERE task = page.no), 0)
+                || ',' || body || ',[' || coalesce((
                 SELECT group_concat('[' || sample || ',' || attempt || ',' || quiet || ',"' || status || '"]')
                 FROM rollouts WHERE task = page.no AND variant = :variant), '') || ']]')
-            FROM (SELECT no, body FROM tasks WHERE no > :after AND :samples > (
+            FROM (SELECT no, id, first, coalesce(size, :samples) AS size, body
+                  FROM tasks INDEXED BY tasks_by_set
+                  WHERE task_set = :set AND no > :after AND no <= :last AND coalesce(size, :samples) > (
                     SELECT count(*) FROM rollouts
                     WHERE task = no AND variant = :variant AND status IN {FINAL})
                   ORDER BY no LIMIT :size) AS page""",
-        {"after": after, "variant": variant, "samples": samples, "size": size},
+        {"set": task_set, "after": after, "last": last or _NO_END}
+        | {"variant": variant, "samples": samples, "size": size},
     ).fetchone()
-    return Page(_decode_page(f"[{text}]"), variant, samples) if text else None
-
-
-def played(db: sqlite3.Connection, key: Key) -> tuple[bytes, float]:
-    """A stored trajectory, and the seconds it took."""
-    body, seconds = db.execute(
-        """SELECT body, seconds FROM trajectories JOIN rollouts USING (task, variant, sample)
-           WHERE (task, variant, sample) = (?, ?, ?)""",
-        key,
-    ).fetchone()
-    return body, seconds
-
-
-def group(db: sqlite3.Connection, key: Key) -> list[Member]:
-    """Every stored rollout of one task and variant."""
-    rows = db.execute(
-        """SELECT sample, attempt, quiet, status, scores, seconds, body
-           FROM rollouts LEFT JOIN trajectories USING (task, variant, sample)
-           WHERE (task, variant) = (?, ?) ORDER BY sample""",
-        key[:2],
-    )
-    return [
-        Member(Assignment(key._replace(sample=sample), attempt, bool(quiet), status), *rest)
-        for sample, attempt, quiet, status, *rest in rows
+    page = [
+        OpenTask(no, variant, task_id, range(first, first + count), bool(quiet), bytes(body), rows)
+        for no, task_id, first, count, quiet, body, rows in _decode_page(f"[{text or ''}]")
     ]
+    return sorted(page)
+
+
+def stored(db: sqlite3.Connection, task: int, variant: int, sample: int | None = None) -> list[Record]:
+    """One rollout as it is stored, or every one of its group."""
+    rows = db.execute(
+        f"""SELECT rollouts.*, body FROM rollouts LEFT JOIN trajectories USING (task, variant, sample)
+            WHERE (task, variant) = (?, ?) AND {"? IS NULL" if sample is None else "sample = ?"}
+            ORDER BY sample""",
+        (task, variant, sample),
+    )
+    return [Record(Row(*row), body) for *row, body in rows]
 
 
 def retry_failed(db: sqlite3.Connection) -> int:
     """Withdraw every failed or cancelled outcome. A whole trajectory is kept, and only graded again."""
-    unscored = "status IN ('failed', 'cancelled')"
+    unscored = """status IN ('failed', 'cancelled')
+                  AND variant NOT IN (SELECT no FROM variants WHERE ended = 'removed')"""
     with transaction(db):
+        # Only the server that played such an episode could have graded it.
+        db.execute(f"UPDATE rollouts SET stop_reason = NULL WHERE {unscored} AND kind = 'episode_lost'")
         outbox.withdraw(db, f"{unscored} AND NOT quiet")
         db.execute(
             f"""DELETE FROM trajectories WHERE (task, variant, sample) IN (

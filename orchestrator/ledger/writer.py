@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator import plugins
-from orchestrator.config.job import JobConfig
+from orchestrator.config.load import Variant
 from orchestrator.errors import ConfigError, StopRun
 from orchestrator.ledger import files, store
-from orchestrator.ledger.plan import prepare
+from orchestrator.ledger.plan import Planned, prepare
 from orchestrator.ledger.records import Ack, Record
 from orchestrator.scheduling.gates import Slots
 from orchestrator.secrets import Secrets
@@ -44,9 +44,11 @@ class Ledger:
         self.db = await self.call(self._open.enter_context, files.writing(self.folder))
         self.run_id = await self.call(files.get_meta, self.db, "run_id")
 
-    async def plan(self, job: JobConfig, secrets: Secrets, config_path: Path | None = None) -> None:
+    async def plan(
+        self, variants: Sequence[Variant], secrets: Secrets, config_path: Path | None = None
+    ) -> list[Planned]:
         try:
-            await self.call(prepare, self.db, job, secrets, config_path, lambda: self._closing)
+            return await self.call(prepare, self.db, variants, secrets, config_path, lambda: self._closing)
         except StopRun as error:
             raise ConfigError(str(error)) from None
 

@@ -21,6 +21,7 @@ class GuardedPolicy:
     def __init__(
         self, config: PolicySection, secrets: Secrets, throttle: Throttle, weights: Weights | None = None
     ) -> None:
+        self.stage = throttle.stage
         self._token_gate = throttle.tokens
         self._weights = weights or Weights()
         self._policy: Policy

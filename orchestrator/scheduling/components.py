@@ -1,23 +1,32 @@
-"""Builds the plug-ins of a job, and closes each one however the run ends."""
+"""Builds the plug-ins of a job, and closes each one however the run ends.
+
+Variants share whatever they configure alike, so that an endpoint's limits, an environment's sessions and a
+grader's processes exist once.
+"""
 
 import asyncio
 import contextlib
 import resource
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.config.job import JobConfig
+from orchestrator.config.load import Variant
 from orchestrator.environments.base import Environment, TaskSource
 from orchestrator.environments.pool import SessionPool
 from orchestrator.errors import ConfigError, Fault, as_fault
+from orchestrator.executors.base import Executor
+from orchestrator.executors.local import LocalExecutor
 from orchestrator.feedback.config import Sink, SinkSection
-from orchestrator.grading.base import Resources
+from orchestrator.grading.base import GraderSection, Resources
 from orchestrator.grading.stage import Grading
 from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.breaker import Breaker
 from orchestrator.scheduling.deadlines import timed
 from orchestrator.scheduling.episode import Player
-from orchestrator.scheduling.throttle import Throttle
+from orchestrator.scheduling.lanes import Lane
+from orchestrator.scheduling.throttle import CallLimits, Throttle
+from orchestrator.scheduling.weights import Weights
 from orchestrator.telemetry.stats import Telemetry
 
 CLOSE_TIMEOUT_S = 20.0
@@ -26,66 +35,169 @@ _SPARE_FILES = 128
 
 @dataclass
 class Components:
-    player: Player | None
+    lanes: list[Lane]
+    executor: Executor | None
     """None in a regrade."""
-    grading: Grading
+    weights: Weights
     sinks: list[tuple[SinkSection, Sink]]
     breakers: list[Breaker]
-    job: JobConfig
-    """With the environment's tasks as its rows, if it takes them from there."""
 
     def forget_faults(self) -> None:
         """A new invocation tries again what stopped the last."""
         for breaker in self.breakers:
             breaker.reset()
-        if self.player is not None:
-            self.player.pool.reset()
+        for lane in self.lanes:
+            lane.stopped = lane.tally.stopped = None
+            if lane.player is not None:
+                lane.player.pool.reset()
 
 
 @contextlib.asynccontextmanager
 async def open_components(
-    job: JobConfig, telemetry: Telemetry, *, plays: bool = True
+    variants: Sequence[Variant], telemetry: Telemetry, *, plays: bool = True
 ) -> AsyncIterator[Components]:
-    _allow_open_files(job)
-
-    async def close(name: str, aclose: Callable[[], Awaitable[None]]) -> None:
-        try:
-            async with asyncio.timeout(CLOSE_TIMEOUT_S):
-                await aclose()
-        except BaseException as error:
-            telemetry.log.warning("did not close cleanly", part=name, error=str(as_fault(error)))
-
+    _allow_open_files([variant.job for variant in variants])
     async with contextlib.AsyncExitStack() as stack:
-        resources, player = Resources(telemetry, job.concurrency), None
-        if plays or any(grader.needs_environment for grader in job.all_graders):
-            resources.environment = job.environment.build(telemetry.secrets)
-            stack.push_async_callback(close, "environment", resources.environment.aclose)
-        if plays and resources.environment is not None:
-            pool = SessionPool(resources.environment, job.environment, telemetry, job.concurrency)
-            stack.push_async_callback(close, "sessions", pool.aclose)
-            policy = GuardedPolicy(
-                job.policy,
-                telemetry.secrets,
-                Throttle(
-                    job.policy, telemetry.stage("policy"), job.concurrency, job.policy.tokens_per_minute
-                ),
-            )
-            stack.push_async_callback(close, "policy", policy.aclose)
-            resources.breakers.append(policy.breaker)
-            player = Player(job, policy, pool, telemetry)
-        grading = Grading(job.all_graders, resources)
-        stack.push_async_callback(close, "graders", grading.aclose)
-        await grading.start()
+        builder = _Builder(variants, telemetry, stack)
+        lanes = [await builder.lane(index, plays=plays) for index in range(len(variants))]
         sinks: list[tuple[SinkSection, Sink]] = []
-        for config in job.feedback:
+        for config in variants[0].job.feedback:
             sinks.append((config, sink := config.build(telemetry.secrets)))
-            stack.push_async_callback(close, config.label, sink.aclose)
-        if job.tasks.from_environment:
-            job = await _with_tasks(job, resources.environment, telemetry)
-        yield Components(player, grading, sinks, resources.breakers, job)
+            builder.close_later(config.label, sink.aclose)
+        executor = LocalExecutor(builder.weights, telemetry.secrets) if plays else None
+        yield Components(lanes, executor, builder.weights, sinks, builder.breakers)
 
 
-async def _with_tasks(job: JobConfig, environment: Environment | None, telemetry: Telemetry) -> JobConfig:
+async def with_listed_tasks(variants: Sequence[Variant], telemetry: Telemetry) -> list[Variant]:
+    """Builds only the environments that the tasks come from."""
+    async with contextlib.AsyncExitStack() as stack:
+        builder = _Builder(variants, telemetry, stack)
+        return [await builder.listed(index) for index in range(len(variants))]
+
+
+class _Builder:
+    """Each part is kept under the index of the first variant that needs it."""
+
+    def __init__(
+        self, variants: Sequence[Variant], telemetry: Telemetry, stack: contextlib.AsyncExitStack
+    ) -> None:
+        self._variants = variants
+        self._jobs = [variant.job for variant in variants]
+        self._concurrency = self._jobs[0].concurrency
+        self._telemetry = telemetry
+        self._stack = stack
+        self._environments: dict[int, Environment] = {}
+        self._pools: dict[int, SessionPool] = {}
+        self._throttles: dict[int, Throttle] = {}
+        self._policies: dict[int, GuardedPolicy] = {}
+        self._gradings: dict[int, Grading] = {}
+        self._listed: dict[int, JobConfig] = {}
+        self.weights = Weights()
+        self.breakers: list[Breaker] = []
+
+    async def lane(self, index: int, *, plays: bool) -> Lane:
+        name, _, job = self._variants[index]
+        tally, player = self._telemetry.tally(name), None
+        tally.price = job.price
+        if plays:
+            pool = self._pool(index)
+            player = Player(job, self._policy(index), pool, self._telemetry, tally)
+        grading = await self._grading(index)
+        lane = Lane(await self.listed(index), grading, player, tally, self._first(index, _endpoint))
+        if player is not None:
+            lane.gates = (player.policy.stage, self._telemetry.stage("sessions", player.pool.name))
+        return lane
+
+    async def listed(self, index: int) -> Variant:
+        variant = self._variants[index]
+        if not variant.job.tasks.from_environment:
+            return variant
+        if (first := self._first(index, lambda job: (job.environment, job.tasks))) == index:
+            self._listed[index] = await _with_tasks(variant.job, self._environment(index), self._telemetry)
+        return variant._replace(job=variant.job.model_copy(update={"tasks": self._listed[first].tasks}))
+
+    def close_later(self, name: str, aclose: Callable[[], Awaitable[None]]) -> None:
+        async def close() -> None:
+            try:
+                async with asyncio.timeout(CLOSE_TIMEOUT_S):
+                    await aclose()
+            except BaseException as error:
+                self._telemetry.log.warning("did not close cleanly", part=name, error=str(as_fault(error)))
+
+        self._stack.push_async_callback(close)
+
+    def _first(self, index: int, part: Callable[[JobConfig], object]) -> int:
+        wanted = part(self._jobs[index])
+        return next((n for n, job in enumerate(self._jobs[:index]) if part(job) == wanted), index)
+
+    def _label(self, index: int, part: Callable[[JobConfig], object]) -> str:
+        """For metrics: nothing if the job has just one such part, or else its first variant's name."""
+        alone = all(part(job) == part(self._jobs[index]) for job in self._jobs)
+        return "" if alone else self._variants[index].name
+
+    def _environment(self, index: int) -> Environment:
+        if (first := self._first(index, _environment)) not in self._environments:
+            self._environments[first] = self._jobs[first].environment.build(self._telemetry.secrets)
+            self.close_later("environment", self._environments[first].aclose)
+        return self._environments[first]
+
+    def _pool(self, index: int) -> SessionPool:
+        if (first := self._first(index, _environment)) == index:
+            config, name = self._jobs[index].environment, self._label(index, _environment)
+            self._pools[index] = SessionPool(
+                self._environment(index), config, self._telemetry, self._concurrency, name
+            )
+            self.close_later("sessions", self._pools[index].aclose)
+        return self._pools[first]
+
+    def _policy(self, index: int) -> GuardedPolicy:
+        if (first := self._first(index, lambda job: job.policy)) == index:
+            config, secrets = self._jobs[index].policy, self._telemetry.secrets
+            policy = self._policies[index] = GuardedPolicy(
+                config, secrets, self._throttle(index), self.weights
+            )
+            self.close_later("policy", policy.aclose)
+            self.breakers.append(policy.breaker)
+        return self._policies[first]
+
+    def _throttle(self, index: int) -> Throttle:
+        if (first := self._first(index, _endpoint)) not in self._throttles:
+            sharing = [job.policy for job in self._jobs if _endpoint(job) == _endpoint(self._jobs[first])]
+            limits = CallLimits(
+                max_concurrency=min(filter(None, (p.max_concurrency for p in sharing)), default=None),
+                requests_per_minute=min(filter(None, (p.requests_per_minute for p in sharing)), default=None),
+            )
+            tokens = min(filter(None, (p.tokens_per_minute for p in sharing)), default=None)
+            stage = self._telemetry.stage("policy", self._label(first, _endpoint))
+            self._throttles[first] = Throttle(limits, stage, self._concurrency, tokens)
+        return self._throttles[first]
+
+    async def _grading(self, index: int) -> Grading:
+        if (first := self._first(index, _graders)) == index:
+            graders, needs_environment = _graders(self._jobs[index])
+            environment = self._environment(index) if needs_environment else None
+            resources = Resources(self._telemetry, self._concurrency, environment, self.breakers)
+            self._gradings[index] = Grading(graders, resources)
+            self.close_later("graders", self._gradings[index].aclose)
+            await self._gradings[index].start()
+        return self._gradings[first]
+
+
+def _endpoint(job: JobConfig) -> object:
+    return job.policy.endpoint
+
+
+def _environment(job: JobConfig) -> object:
+    return job.environment
+
+
+def _graders(job: JobConfig) -> tuple[Sequence[GraderSection], object]:
+    """With the environment, if they call it."""
+    graders = job.all_graders
+    return graders, job.environment if any(grader.needs_environment for grader in graders) else None
+
+
+async def _with_tasks(job: JobConfig, environment: Environment, telemetry: Telemetry) -> JobConfig:
     if not isinstance(environment, TaskSource):
         raise ConfigError(f"tasks.from_environment: the {job.environment.type} environment lists no tasks")
     try:
@@ -95,9 +207,10 @@ async def _with_tasks(job: JobConfig, environment: Environment | None, telemetry
     return job.model_copy(update={"tasks": job.tasks.model_copy(update={"rows": rows})})
 
 
-def _allow_open_files(job: JobConfig) -> None:
+def _allow_open_files(jobs: Sequence[JobConfig]) -> None:
     """Shells often allow 1,024 open files, and every call in flight needs one."""
-    remote = (job.policy.type not in ("python", "simulated")) + job.environment.opens_sockets
+    job = jobs[0]
+    remote = max((j.policy.type not in ("python", "simulated")) + j.environment.opens_sockets for j in jobs)
     needed = remote * job.concurrency + sum(sink.concurrency for sink in job.feedback) + _SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = 2**31 if hard == resource.RLIM_INFINITY else hard

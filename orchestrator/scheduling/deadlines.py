@@ -12,12 +12,17 @@ from orchestrator.telemetry.stats import Stage
 T = TypeVar("T")
 
 
+Spent = dict[str, float]
+"""Seconds of calls, by stage."""
+
+
 class Allowance:
     """The working time that one episode has left."""
 
-    __slots__ = ("left", "total")
+    __slots__ = ("left", "spent", "total")
 
-    def __init__(self, seconds: float = math.inf) -> None:
+    def __init__(self, seconds: float = math.inf, spent: Spent | None = None) -> None:
+        self.spent = {} if spent is None else spent
         self.left = self.total = seconds
 
 
@@ -46,5 +51,6 @@ async def timed(call: Awaitable[T], stage: Stage, timeout_s: float, allowance: A
         elapsed = time.monotonic() - began
         if allowance is not None:
             allowance.left -= elapsed
+            allowance.spent[stage.stage] = allowance.spent.get(stage.stage, 0.0) + elapsed
     stage.done(elapsed)
     return result

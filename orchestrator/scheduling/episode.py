@@ -15,9 +15,9 @@ from orchestrator.errors import Fault, Refused, Replay, StopRun
 from orchestrator.policies import tokens
 from orchestrator.policies.base import Episode
 from orchestrator.policies.guarded import GuardedPolicy
-from orchestrator.scheduling.deadlines import Allowance, timed
+from orchestrator.scheduling.deadlines import Allowance, Spent, timed
 from orchestrator.scheduling.retrying import back_off
-from orchestrator.telemetry.stats import Telemetry
+from orchestrator.telemetry.stats import Tally, Telemetry
 from orchestrator.types import Failure, Message, Reply, Step, StopReason, Task, Trajectory, Turn
 
 T = TypeVar("T")
@@ -38,21 +38,23 @@ def _blamed_on_policy(fault: Fault) -> Exception:
 
 class Player:
     def __init__(
-        self, job: JobConfig, policy: GuardedPolicy, pool: SessionPool, telemetry: Telemetry
+        self, job: JobConfig, policy: GuardedPolicy, pool: SessionPool, telemetry: Telemetry, tally: Tally
     ) -> None:
         self._job = job
         self.policy = policy
         self.pool = pool
         self._telemetry = telemetry
-        self._stage = telemetry.stage("environment")
+        self._tally = tally
+        self._stage = telemetry.stage("environment", pool.name)
+        self._stages = {"environment": self._stage, "policy": policy.stage}
         self._instant = job.environment.type == "chat"
 
-    async def play(self, task: Task) -> tuple[Trajectory, Failure | None]:
+    async def play(self, task: Task, spent: Spent | None = None) -> tuple[Trajectory, Failure | None]:
         """The trajectory; with a failure, as far as it got. Raises `StopRun` if the task is not to blame."""
         failures = free_resets = 0
         while True:
             trajectory = Trajectory(task=task, messages=[dict(message) for message in task.messages])
-            episode = Episode(trajectory, Allowance(self._job.rollout_timeout_s))
+            episode = Episode(trajectory, Allowance(self._job.rollout_timeout_s, spent))
             session = await self.pool.acquire()
             try:
                 await self._episode(session, episode)
@@ -82,7 +84,7 @@ class Player:
                 failures += 1
             if isinstance(fault, Refused) or failures >= self._job.rollout_attempts:
                 return trajectory, self._failure(stage, fault)
-            await back_off(self._telemetry.stage(stage), fault, failures)
+            await back_off(self._stages[stage], fault, failures)
 
     async def _episode(self, session: Session, episode: Episode) -> None:
         trajectory, allowance = episode.trajectory, episode.allowance
@@ -130,8 +132,8 @@ class Player:
             reply = await self.policy.generate(trajectory.messages, trajectory.tools, episode)
         except Fault as fault:
             raise _blamed_on_policy(fault) from None
-        self._telemetry.prompt_tokens += reply.prompt_tokens
-        self._telemetry.completion_tokens += reply.completion_tokens
+        self._tally.prompt_tokens += reply.prompt_tokens
+        self._tally.completion_tokens += reply.completion_tokens
         return reply
 
     def _join(self, trajectory: Trajectory, reply: Reply, *, first: bool) -> None:
@@ -144,12 +146,12 @@ class Player:
                     counts["refused"] += 1
                     raise _PolicyFault(fault)
                 counts[mismatch.label] += 1
-                self._telemetry.stage("policy").note(f"token record: {mismatch.label}", fault)
+                self.policy.stage.note(f"token record: {mismatch.label}", fault)
         if tokens.lacks_logprobs(trajectory.tokens, turn):
             counts["no_logprobs"] += 1
 
     def _failure(self, stage: str, fault: Fault) -> Failure:
-        self._telemetry.stage(stage).note("rollout failed", fault)
+        self._stages[stage].note("rollout failed", fault)
         return Failure(stage, fault.kind, self._telemetry.message(fault))
 
 

@@ -5,154 +5,122 @@ together, from members that were stored one by one, so a crash at any point repe
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from orchestrator.config.job import JobConfig
 from orchestrator.errors import StopRun
-from orchestrator.grading.stage import Grading, Verdict
-from orchestrator.ledger import bodies, records, store
-from orchestrator.ledger.records import GRADED, PLAYED, Assignment, Record
+from orchestrator.ledger import store
+from orchestrator.ledger.bodies import decode_trajectory
+from orchestrator.ledger.records import GRADED, PLAYED, Assignment, Record, decode_scores, decode_task
 from orchestrator.ledger.writer import Commit, Ledger, Writer
+from orchestrator.scheduling import outcomes
 from orchestrator.scheduling.cancellation import Cancellations
 from orchestrator.scheduling.gates import Slots
+from orchestrator.scheduling.lanes import Lane
 from orchestrator.telemetry.stats import Telemetry
-from orchestrator.types import Failure, Outcome, Rollout, rollout_id
+from orchestrator.types import Outcome, Rollout, rollout_id
 
 
 class Finisher:
     def __init__(
         self,
-        job: JobConfig,
-        grading: Grading,
+        concurrency: int,
         ledger: Ledger,
         writer: Writer,
         telemetry: Telemetry,
         tasks: asyncio.TaskGroup,
         cancellations: Cancellations,
-        on_stop: Callable[[StopRun], None],
+        on_stop: Callable[[Lane, StopRun], None],
     ) -> None:
-        self._job = job
-        self._grading = grading
         self._ledger = ledger
         self._writer = writer
         self._secrets = telemetry.secrets
         self._tasks = tasks
         self._cancellations = cancellations
         self._on_stop = on_stop
-        self._room = Slots(job.concurrency, telemetry.stage("grading"), "graders")
-        self._grouped = grading.has_group_graders or job.on_group_failure != "keep"
+        self._room = Slots(concurrency, telemetry.stage("grading"), "graders")
         self._awaited: dict[tuple[int, int], int] = {}
         """For each open group, the members that are not stored as graded or failed yet."""
 
-    async def finish(self, assignment: Assignment, rollout: Rollout, body: bytes | None) -> None:
+    async def finish(self, lane: Lane, assignment: Assignment, record: Record) -> None:
         """Returns as soon as there is room for the rollout further on."""
-        whole = rollout.trajectory is not None and rollout.error is None
-        if whole and self._grading.staged:
-            stored = await self._writer.put(self._record(assignment, rollout, body, PLAYED))
-            await self._room.acquire()
-            self._spawn(self._grade(assignment, rollout, stored))
-            return
-        status = await self._score(rollout) if whole else None
-        await self._writer.put(self._record(assignment, rollout, body, status))
-        await self._join_group(assignment, rollout)
+        stored = await self._writer.put(record)
+        if record.row.status == PLAYED:
+            await self._spawn(lane, self._grade, assignment, record, stored)
+        elif lane.grouped and self._is_last_of_group(assignment):
+            await self._spawn(lane, self._grade_group, assignment)
 
-    async def resume(self, assignment: Assignment, rollout: Rollout) -> None:
+    async def resume(self, lane: Lane, assignment: Assignment) -> None:
         """For a rollout whose trajectory an earlier invocation stored."""
-        if assignment.status == GRADED:
-            await self._join_group(assignment, rollout)
-            return
-        body, rollout.seconds = await self._ledger.call(store.played, self._ledger.db, assignment.key)
-        rollout.trajectory = bodies.decode_trajectory(body, rollout.task)
-        await self._room.acquire()
-        self._spawn(self._grade(assignment, rollout, None))
+        if assignment.status == PLAYED:
+            (record,) = await self._ledger.call(store.stored, self._ledger.db, *assignment.key)
+            await self._spawn(lane, self._grade, assignment, record, None)
+        elif self._is_last_of_group(assignment):
+            await self._spawn(lane, self._grade_group, assignment)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _spawn(self, lane: Lane, work: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
         async def holding_room() -> None:
             try:
-                await work
+                await work(lane, *args)
             except StopRun as reason:
-                self._on_stop(reason)
+                self._on_stop(lane, reason)
             finally:
                 self._room.release()
 
-        # Closed here in case the task is cancelled before it starts.
-        self._tasks.create_task(holding_room()).add_done_callback(lambda _: work.close())
+        await self._room.acquire()
+        self._tasks.create_task(holding_room())
 
-    async def _grade(self, assignment: Assignment, rollout: Rollout, stored: Commit | None) -> None:
-        status = None
-        async with self._cancellations.scope(rollout.id) as scope:
+    async def _grade(self, lane: Lane, assignment: Assignment, record: Record, stored: Commit | None) -> None:
+        assert record.body is not None
+        name = rollout_id(lane.name, assignment.task_id, assignment.key.sample)
+        async with self._cancellations.scope(name) as scope:
             if stored is not None:
                 await stored.committed.wait()
-            status = await self._score(rollout)
-        if scope.cancelled:
-            Verdict(None, {}).apply_to(rollout)
-            rollout.status, status = Outcome.CANCELLED, None
-        await self._writer.put(self._record(assignment, rollout, None, status))
-        if self._is_last_of_group(assignment):
-            await self._grade_group(assignment, rollout)
-
-    async def _score(self, rollout: Rollout) -> str | None:
-        """Returns GRADED if the rollout must now wait for its group, and None if it has its outcome."""
-        assert rollout.trajectory is not None
-        for _ in range(self._job.member_tries):
-            verdict = await self._grading.grade(rollout.trajectory)
-            if verdict.error is None:
-                break
-        if self._grouped and verdict.error is None:
-            rollout.scores = verdict.scores
-            return GRADED
-        verdict.apply_to(rollout)
-        return None
-
-    async def _join_group(self, assignment: Assignment, rollout: Rollout) -> None:
-        if self._is_last_of_group(assignment):
-            await self._room.acquire()
-            self._spawn(self._grade_group(assignment, rollout))
+            trajectory = decode_trajectory(record.body, decode_task(assignment.task_json))
+            result, seconds = await outcomes.graded(lane, trajectory, self._secrets)
+        row = outcomes.CANCELLED.onto(record.row) if scope.cancelled else result.onto(record.row, seconds)
+        await self._writer.put(Record(row, None))
+        if lane.grouped and self._is_last_of_group(assignment):
+            await self._grade_group(lane, assignment)
 
     def _is_last_of_group(self, assignment: Assignment) -> bool:
-        if not self._grouped:
-            return False
         group = assignment.key[:2]
         if left := self._awaited.pop(group, assignment.unfinished_in_group) - 1:
             self._awaited[group] = left
         return not left
 
-    async def _grade_group(self, assignment: Assignment, last: Rollout) -> None:
+    async def _grade_group(self, lane: Lane, assignment: Assignment) -> None:
         await self._writer.flushed()
-        members = await self._ledger.call(store.group, self._ledger.db, assignment.key)
+        members = await self._ledger.call(store.stored, self._ledger.db, *assignment.key[:2])
         # Members that were scored before the run was extended are shown to the grader, and keep their reward.
-        alive = [member for member in members if member.assignment.status in (GRADED, Outcome.SCORED)]
-        rollouts = [self._rebuild(member, last) for member in alive]
-        waiting = [
-            (m.assignment, r) for m, r in zip(alive, rollouts, strict=True) if m.assignment.status == GRADED
-        ]
-        if not waiting:
+        alive = [member for member in members if member.row.status in (GRADED, Outcome.SCORED)]
+        if not any(member.row.status == GRADED for member in alive):
             return
-        if len(alive) < len(members) and self._job.on_group_failure != "keep":
+        began = time.monotonic()
+        if len(alive) < len(members) and lane.job.on_group_failure != "keep":
             lost = f"{len(members) - len(alive)} of the group's {len(members)} rollouts got no score"
-            for _, rollout in waiting:
-                rollout.error = Failure("grading", "group_dropped", lost)
+            dropped = outcomes.CANCELLED._replace(stage="grading", kind="group_dropped", message=lost)
+            results = [dropped._replace(scores=member.row.scores) for member in alive]
         else:
-            for rollout, verdict in zip(rollouts, await self._grading.grade_group(rollouts), strict=True):
-                verdict.apply_to(rollout)
-        await self._writer.put(*(self._record(member, rollout, None, None) for member, rollout in waiting))
+            verdicts = await lane.grading.grade_group([_rebuild(lane, assignment, m) for m in alive])
+            results = [outcomes.of_verdict(verdict, self._secrets) for verdict in verdicts]
+        share = (time.monotonic() - began) / len(alive)
+        waiting = [
+            (row, result) for (row, _), result in zip(alive, results, strict=True) if row.status == GRADED
+        ]
+        await self._writer.put(*(Record(result.onto(row, share), None) for row, result in waiting))
 
-    def _rebuild(self, member: store.Member, sibling: Rollout) -> Rollout:
-        sample = member.assignment.key.sample
-        return Rollout(
-            id=rollout_id(sibling.variant, sibling.task.id, sample),
-            task=sibling.task,
-            sample=sample,
-            variant=sibling.variant,
-            status=Outcome.CANCELLED,
-            scores=records.decode_scores(member.scores or "{}"),
-            trajectory=bodies.decode_trajectory(member.body, sibling.task),
-            seconds=member.seconds,
-        )
 
-    def _record(
-        self, assignment: Assignment, rollout: Rollout, body: bytes | None, status: str | None
-    ) -> Record:
-        row = records.row_for(assignment, rollout, self._secrets, status)
-        return Record(row, body, None if status else rollout)
+def _rebuild(lane: Lane, assignment: Assignment, member: Record) -> Rollout:
+    assert member.body is not None
+    task, sample = decode_task(assignment.task_json), member.row.sample
+    return Rollout(
+        id=rollout_id(lane.name, task.id, sample),
+        task=task,
+        sample=sample,
+        variant=lane.name,
+        status=Outcome.CANCELLED,
+        scores=decode_scores(member.row.scores or "{}"),
+        trajectory=decode_trajectory(member.body, task),
+    )

@@ -7,9 +7,13 @@ import asyncio
 import contextlib
 import time
 from collections import deque
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from orchestrator.scheduling.limits import TokenBucket
 from orchestrator.telemetry.stats import Stage
+
+T = TypeVar("T")
 
 
 class RateGate:
@@ -99,3 +103,18 @@ async def cancel_all(*tasks: asyncio.Task[object]) -> None:
         for task in pending:
             task.cancel()
         _, pending = await asyncio.wait(pending, timeout=2)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Finish `work` even if the caller is cancelled meanwhile, and pass the cancellation on afterwards."""
+    task, cancelled = asyncio.create_task(work), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        if not task.cancelled():
+            task.exception()  # nobody is left to hear of it
+        raise cancelled
+    return task.result()

@@ -92,7 +92,7 @@ class FailureBudget:
     # Longer than any group, so that one impossible task does not look like a broken job.
     STREAK = 200
 
-    def __init__(self, max_rate: float, planned: int, failed: int, group_size: int) -> None:
+    def __init__(self, max_rate: float, planned: float, failed: int, group_size: int) -> None:
         self._max_rate = max_rate
         self._planned = planned
         self._failed = failed
@@ -104,7 +104,7 @@ class FailureBudget:
         self._streak = self._streak + 1 if failed else 0
 
     def spent(self) -> str | None:
-        if self._failed > max(self._max_rate * self._planned, self.FEWEST):
+        if self._failed > self.FEWEST and self._failed / self._planned > self._max_rate:
             return (
                 f"{self._failed:,} of {self._planned:,} planned rollouts failed, "
                 f"which is more than max_failure_rate ({self._max_rate:g}) allows"

@@ -11,6 +11,7 @@ from orchestrator.config.base import Count, RelativePath, Section
 
 Column = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
+NO_TASKS = "this key is required: give `path` (a task file) or `rows` (the tasks themselves)"
 _JINJA_TAG = re.compile(r"\{[{%]")
 _SINGLE_BRACES = re.compile(r"\{\s*([^\W\d][\w .-]*?)\s*\}")
 
@@ -42,6 +43,11 @@ class TasksConfig(Section):
     operational: ClassVar[frozenset[str]] = frozenset(
         {"path", "rows", "format", "encoding", "delimiter", "limit", "shuffle"}
     )
+
+    @property
+    def given(self) -> bool:
+        """Without a source, the section only says how to read the rows that callers submit."""
+        return self.path is not None or self.rows is not None or self.from_environment
 
     @field_validator("rows")
     @classmethod
@@ -99,8 +105,6 @@ class TasksConfig(Section):
     def _one_source(self) -> Self:
         if self.from_environment and (self.path is not None or self.rows is not None):
             raise ValueError("`from_environment` takes the place of `path` and `rows`")
-        if self.path is None and self.rows is None and not self.from_environment:
-            raise ValueError("give `path` (a task file) or `rows` (the tasks themselves)")
         if self.path is not None and self.rows is not None:
             raise ValueError("give `path` or `rows`, not both")
         if self.template is not None and self.messages and "messages" in self.model_fields_set:

@@ -73,8 +73,9 @@ class Mapper:
         """A checked copy of a ready task, since nothing validates a `Task` when it is made."""
         parts = plain(msgspec.structs.asdict(task))
         row = parts["row"]
-        if not isinstance(row, dict):
-            raise BadInput(f"Task.row is {shown(row)}. Give a dict.")
+        for name in ("row", "context"):
+            if not isinstance(parts[name], dict):
+                raise BadInput(f"Task.{name} is {shown(parts[name])}. Give a dict.")
         prompt: str | list[Message]
         if self._template:
             prompt = self._prompt(row, self._layout(tuple(row)))
@@ -90,6 +91,7 @@ class Mapper:
             follow_ups=fields.as_follow_ups(parts["follow_ups"], "follow_ups"),
             reset=fields.as_reset(parts["reset"], "reset"),
             row=row,
+            context=parts["context"],
         ), generated
 
     def _find_layout(self, columns: tuple[str, ...]) -> _Layout:

@@ -29,16 +29,24 @@ class EngineCollector(Collector):
 
     def _run(self) -> Iterator[Metric]:
         t = self._telemetry
-        yield _gauge("planned", "Rollouts that the run plans.", (), [((), t.planned)])
-        outcomes = [([status], t.outcomes[status]) for status in Outcome]
-        yield _gauge("finished", "Rollouts of the run that have an outcome.", ["status"], outcomes)
-        reasons = [([reason], t.stop_reasons[reason]) for reason in StopReason]
-        yield _counter("stop_reasons", "Scored rollouts, by why their episode ended.", ["reason"], reasons)
-        tokens = [(["prompt"], t.prompt_tokens), (["completion"], t.completion_tokens)]
-        yield _counter("tokens", "Tokens that the policy reported.", ["kind"], tokens)
-        yield _histogram("reward", "Rewards of scored rollouts.", (), [((), t.rewards)])
-        sessions = [(["busy"], t.sessions_open - t.sessions_idle), (["idle"], t.sessions_idle)]
-        yield _gauge("sessions", "Open environment sessions.", ["state"], sessions)
+        tallies, variant = list(t.variants.values()), ["variant"]
+        planned = [([v.name], v.planned) for v in tallies]
+        yield _gauge("planned", "Rollouts that the run plans.", variant, planned)
+        outcomes = [([v.name, status], v.outcomes[status]) for v in tallies for status in Outcome]
+        yield _gauge("finished", "Rollouts of the run that have an outcome.", [*variant, "status"], outcomes)
+        reasons = [([v.name, reason], v.stop_reasons[reason]) for v in tallies for reason in StopReason]
+        yield _counter(
+            "stop_reasons", "Scored rollouts, by why their episode ended.", [*variant, "reason"], reasons
+        )
+        tokens = [([v.name, "prompt"], v.prompt_tokens) for v in tallies]
+        tokens += [([v.name, "completion"], v.completion_tokens) for v in tallies]
+        yield _counter("tokens", "Tokens that the policy reported.", [*variant, "kind"], tokens)
+        yield _histogram(
+            "reward", "Rewards of scored rollouts.", variant, [([v.name], v.rewards) for v in tallies]
+        )
+        sessions = [([name, "busy"], pool.open - pool.idle) for name, pool in t.pools.items()]
+        sessions += [([name, "idle"], pool.idle) for name, pool in t.pools.items()]
+        yield _gauge("sessions", "Open environment sessions.", ["name", "state"], sessions)
         yield _histogram("event_loop_lag_seconds", "How late timers fire.", (), [((), t.loop_lag)])
 
     def _stages(self) -> Iterator[Metric]:

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from orchestrator.config.spending import Price
 from orchestrator.errors import Fault
 from orchestrator.secrets import Secrets
 from orchestrator.telemetry.logs import make_logger
@@ -38,6 +39,7 @@ SECONDS = (
     1800,
 )
 REWARDS = (-10, -1, -0.5, -0.001, 0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.999, 1, 2, 10, 100)
+VERSIONS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 MAX_KINDS = 40  # plug-ins choose kinds, and each one is a time series
 MAX_MESSAGE_CHARS = 2000
 _REPEAT_LOG_S = 10.0
@@ -147,6 +149,51 @@ class Backlog:
         return max(0.0, time.time() - self.oldest) if self.pending and self.oldest else 0.0
 
 
+@dataclass
+class Sessions:
+    open: int = 0
+    idle: int = 0
+
+
+class Tally:
+    """One variant's results."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.planned = 0
+        self.outcomes: Counter[str] = Counter()
+        """Of the whole run, earlier invocations included; so is `reward_total`."""
+        self.reward_total = 0.0
+        self.rewards = Histogram(REWARDS)
+        self.stop_reasons: Counter[str] = Counter()
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self.price: Price | None = None
+        self.stopped: str | None = None
+        """Why it goes no further in this invocation."""
+
+    @property
+    def cost(self) -> float:
+        return self.price.of(self.prompt_tokens, self.completion_tokens) if self.price else 0.0
+
+
+class Training:
+    def __init__(self) -> None:
+        self.version: int | None = None
+        self.paused = False
+        self.wait = Histogram(SECONDS)
+        """Of `collect`, for each batch."""
+        self.staleness = Histogram(VERSIONS)
+        """Of each scored rollout in a batch."""
+        self.dropped: Counter[str] = Counter()
+        self.groups = 0
+        self.uniform_groups = 0
+        self.groups_ready = 0
+        self.groups_open = 0
+        self.mean_reward: float | None = None
+        """Of the latest batch."""
+
+
 class Telemetry:
     """All that one engine counts."""
 
@@ -155,22 +202,30 @@ class Telemetry:
         self.log = make_logger(secrets)
         self.stages: dict[tuple[str, str], Stage] = {}
         self.backlogs: dict[str, Backlog] = {}
-        self.planned = 0
-        self.outcomes: Counter[str] = Counter()
-        """Of the whole run, earlier invocations included; so are `failures` and `reward_total`."""
+        self.variants: dict[str, Tally] = {}
+        self.pools: dict[str, Sessions] = {}
+        self.training = Training()
         self.failures: Counter[tuple[str, str]] = Counter()
-        self.reward_total = 0.0
+        """Of the whole run, by stage and kind."""
         self.finished_here = 0
-        self.rewards = Histogram(REWARDS)
-        self.stop_reasons: Counter[str] = Counter()
-        self.prompt_tokens = 0
-        self.completion_tokens = 0
         self.token_records: Counter[str] = Counter()
         """Turns whose tokens did not simply extend the record, by what was done."""
-        self.sessions_open = 0
-        self.sessions_idle = 0
         self.loop_lag = Histogram(SECONDS)
         self.recent_lag = 0.0
+
+    @property
+    def planned(self) -> int:
+        return sum(tally.planned for tally in self.variants.values())
+
+    @property
+    def outcomes(self) -> Counter[str]:
+        return sum((tally.outcomes for tally in self.variants.values()), Counter())
+
+    def tally(self, variant: str) -> Tally:
+        return self.variants.setdefault(variant, Tally(variant))
+
+    def sessions(self, pool: str = "") -> Sessions:
+        return self.pools.setdefault(pool, Sessions())
 
     def stage(self, stage: str, name: str = "") -> Stage:
         if (stage, name) not in self.stages:

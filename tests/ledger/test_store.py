@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 
 from orchestrator import ConfigError
-from orchestrator.config.load import load_job
+from orchestrator.config.load import load_variants
 from orchestrator.ledger import files, outbox, plan, store
 from orchestrator.ledger.records import Ack, Record, Row
 from orchestrator.secrets import Secrets
@@ -23,12 +23,12 @@ def db(out):
         "feedback": print,
     }
     with files.writing(out) as db:
-        plan.prepare(db, load_job(job), Secrets(), None, lambda: False)
+        plan.prepare(db, load_variants(job), Secrets(), None, lambda: False)
         yield db
 
 
 def record(task, sample=0, attempt=1, status="scored", reward=1.0):
-    fields = dict.fromkeys(Row._fields) | dict.fromkeys(Row._fields[-5:], 0)
+    fields = dict.fromkeys(Row._fields) | dict.fromkeys(Row._fields[-9:], 0)
     fields |= {
         "task": task,
         "variant": 0,
@@ -68,7 +68,9 @@ def test_late_repeated_and_backward_writes_change_nothing(db, seed):
         due, _ = outbox.due(db, "print", 1e12, [], 100)
         assert len(due) == len(owed)
         assert {(o.task_no, o.sample): (o.attempt, o.status, o.events("r")[-1].reward) for o in due} == owed
-        unfinished = {(a.key.task, a.key.sample) for a in store.unfinished(db, 0) or ()}
+        unfinished = {
+            (a.key.task, a.key.sample) for task in store.unfinished(db, 0, 0) for a in task.assignments()
+        }
         assert unfinished == {(t, s) for t in range(1, 6) for s in range(2)} - set(owed)
 
 

@@ -24,7 +24,6 @@ def test_shuffle_is_a_seed(given, seed):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({}, "give `path`"),
         ({"path": "t.csv", "rows": []}, "not both"),
         ({"rows": "t.csv"}, "name a file with `path`"),
         ({"rows": {"prompt": "a"}}, "a list of rows"),

@@ -1,0 +1,45 @@
+"""`rollout run --dry-run`: the variants and their rollouts, with no model call and no change to the run."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from rich.table import Table
+
+from orchestrator.analysis.summary import summarise
+from orchestrator.cli import text
+from orchestrator.cli.process import run_loop
+from orchestrator.engine import Orchestrator
+from orchestrator.ledger import files, plan
+from orchestrator.scheduling.components import with_listed_tasks
+
+
+def list_plan(engine: Orchestrator) -> None:
+    variants = run_loop(with_listed_tasks(engine._variants, engine._telemetry))
+    with tempfile.TemporaryDirectory(prefix="rollout-dry-run-") as scratch:
+        _copy_results(engine.out, Path(scratch))
+        with files.writing(Path(scratch)) as db:
+            planned = plan.prepare(db, variants, engine._telemetry.secrets, None, lambda: False)
+            counts = {variant.name: variant for variant in summarise(db).variants}
+    table = Table("Variant", box=None, pad_edge=False)
+    for heading in ("Tasks", "Rollouts", "To run"):
+        table.add_column(heading, justify="right")
+    listed = [counts[name] for _, name in planned]
+    for variant, own in zip(variants, listed, strict=True):
+        numbers = (own.planned // variant.job.rollouts_per_task, own.planned, own.pending)
+        table.add_row(text.printable(own.name), *(f"{number:,}" for number in numbers))
+    console = text.console()
+    console.print(table)
+    total, left = sum(own.planned for own in listed), sum(own.pending for own in listed)
+    count = "1 variant" if len(listed) == 1 else f"{len(listed):,} variants"
+    console.print(f"{count}, {total:,} rollouts, {left:,} to run in {text.printable(str(engine.out))}")
+
+
+def _copy_results(run: Path, scratch: Path) -> None:
+    """All but the trajectories, so that planning the copy says what resuming the run would do."""
+    if not (run / files.LEDGER).exists():
+        return
+    with contextlib.suppress(files.Unplanned), files.reading(run), files.writing(scratch) as db:
+        db.execute("ATTACH ? AS run", (str(run / files.LEDGER),))
+        for table in ("meta", "task_sets", "variants", "tasks", "rollouts"):
+            db.execute(f"INSERT OR REPLACE INTO {table} SELECT * FROM run.{table}")

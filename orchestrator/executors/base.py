@@ -1,0 +1,14 @@
+"""What the scheduler asks of an executor."""
+
+from typing import Protocol
+
+from orchestrator.ledger.records import Assignment, Record
+from orchestrator.scheduling.lanes import Lane
+
+
+class Executor(Protocol):
+    async def play(self, lane: Lane, assignment: Assignment) -> Record:
+        """Play one rollout, apply the graders that need no stored trajectory, and encode it for the ledger.
+
+        Raises `StopRun` if the task is not to blame. Cancelling the call cancels the episode.
+        """

@@ -1,0 +1,22 @@
+"""Names what has changed between a stored run and the job that would resume it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator import codec
+
+ELSEWHERE = "Undo the change to resume, or choose another --out to start a new run."
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    if isinstance(old, dict | None) and isinstance(new, dict | None) and (old or new):
+        old, new = old or {}, new or {}
+        for key in {**old, **new}:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield f"{path} was {brief(old)} and is now {brief(new)}"
+
+
+def brief(value: Any) -> str:
+    text = "unset" if value is None else codec.dumps(value).decode()
+    return text if len(text) <= 100 else f"{text[:97]}..."

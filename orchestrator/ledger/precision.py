@@ -1,0 +1,60 @@
+"""Ends a variant's plan once its interval is narrow enough.
+
+Tasks count in the order of the plan, and only up to the first that is unfinished: in the order of finishing,
+quick tasks would be over-represented.
+"""
+
+import sqlite3
+
+from orchestrator import codec
+from orchestrator.analysis.sequential import RunningMean
+from orchestrator.ledger.files import transaction
+from orchestrator.ledger.plan import count_planned
+from orchestrator.ledger.records import FINAL
+
+_PAGE_TASKS = 256
+
+
+class Watch:
+    def __init__(self, variant: int, target: float) -> None:
+        self._variant = variant
+        self._target = target
+        self._mean = RunningMean()
+        self._after = 0
+
+    def reached(self, db: sqlite3.Connection) -> int | None:
+        """If the target is met, the last task that has anything stored."""
+        while page := self._page(db):
+            for no, finished, mean in page:
+                if not finished:
+                    return None
+                self._after = no
+                if mean is not None:
+                    self._mean.add(mean)
+                if self._mean.half_width <= self._target:
+                    query = "SELECT task FROM rollouts WHERE variant = ? ORDER BY task DESC LIMIT 1"
+                    return int(db.execute(query, (self._variant,)).fetchone()[0])
+        return None
+
+    def _page(self, db: sqlite3.Connection) -> list[tuple[int, bool, float | None]]:
+        (text,) = db.execute(
+            f"""SELECT json_group_array(json_array(no, finished, mean)) FROM (
+                    SELECT tasks.no, count(status) = samples AS finished, avg(reward) AS mean
+                    FROM variants CROSS JOIN tasks USING (task_set)
+                    LEFT JOIN rollouts ON task = tasks.no AND variant = variants.no AND status IN {FINAL}
+                    WHERE variants.no = ? AND tasks.no > ? GROUP BY tasks.no ORDER BY tasks.no LIMIT ?)""",
+            (self._variant, self._after, _PAGE_TASKS),
+        ).fetchone()
+        return sorted(codec.loads(text))
+
+
+def cut(db: sqlite3.Connection, variant: int, last_task: int) -> int:
+    """Returns the rollouts that are still planned."""
+    with transaction(db):
+        db.execute(
+            """UPDATE variants SET ended = 'precision', last_task = ?2 WHERE no = ?1
+               AND EXISTS (SELECT 1 FROM tasks WHERE task_set = variants.task_set AND tasks.no > ?2)""",
+            (variant, last_task),
+        )
+        count_planned(db, variant)
+        return int(db.execute("SELECT planned FROM variants WHERE no = ?", (variant,)).fetchone()[0])

@@ -1,0 +1,163 @@
+"""Reads a task file into one of the ledger's task sets, or checks it against the set. A set can only grow."""
+
+import hashlib
+import sqlite3
+from collections.abc import Callable, Sequence
+
+from orchestrator import codec
+from orchestrator.config.job import JobConfig
+from orchestrator.errors import ConfigError
+from orchestrator.ledger.differences import ELSEWHERE, brief, differences
+from orchestrator.tasks.source import place, read_tasks
+from orchestrator.types import Task
+
+
+def new_set(db: sqlite3.Connection) -> int:
+    (no,) = db.execute("SELECT coalesce(max(no), 0) + 1 FROM task_sets").fetchone()
+    db.execute("INSERT INTO task_sets (no) VALUES (?)", (no,))
+    return int(no)
+
+
+def ungradable(task: Task, job: JobConfig) -> str | None:
+    for grader in job.all_graders:
+        if problem := grader.check_task(task):
+            return f"the {grader.label} grader cannot grade this task: {problem}"
+    return None
+
+
+def fill(db: sqlite3.Connection, no: int, jobs: Sequence[JobConfig], abandoned: Callable[[], bool]) -> None:
+    """`jobs` have one `tasks` section, and each must be able to play and grade every task."""
+    job = jobs[0]
+    if not job.tasks.given:
+        return
+    fingerprint = _fingerprint(jobs)
+    (stored,) = db.execute("SELECT fingerprint FROM task_sets WHERE no = ?", (no,)).fetchone()
+    if fingerprint and fingerprint == stored:
+        return
+    limit = job.tasks.limit
+    (known,) = db.execute("SELECT count(*) FROM tasks WHERE task_set = ?", (no,)).fetchone()
+    if limit is not None and limit < known:
+        raise ConfigError(f"this run has {known:,} tasks, more than the limit of {limit:,}. {ELSEWHERE}")
+    # In the ledger's own file, since the temporary folder of a cluster node is often tiny or in memory.
+    db.execute(
+        "CREATE TABLE incoming (no INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, line, rank, context, body)"
+    )
+    largest = _stage(db, jobs, abandoned)
+    if known:
+        _refuse_changed_tasks(db, no, job)
+    _add_new_tasks(db, no, job, known)
+    db.execute("DROP TABLE incoming")
+    db.execute("UPDATE task_sets SET fingerprint = ?, largest = ? WHERE no = ?", (fingerprint, largest, no))
+
+
+def _fingerprint(jobs: Sequence[JobConfig]) -> str | None:
+    """Changes whenever the tasks or their checks might have, so that resuming need not read them again."""
+    path = jobs[0].tasks.path
+    if path is None or not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    except OSError:
+        return None  # reading the tasks will say why
+    digest.update(jobs[0].tasks.model_dump_json(exclude={"path"}).encode())
+    digest.update(b"".join(sorted(set(map(_checks, jobs)))))
+    return digest.hexdigest()
+
+
+def _checks(job: JobConfig) -> bytes:
+    return codec.dumps([job.environment.needs_prompt, job.grading_identity()])
+
+
+def _stage(db: sqlite3.Connection, jobs: Sequence[JobConfig], abandoned: Callable[[], bool]) -> int:
+    """Returns the length of the longest task."""
+    config, largest = jobs[0].tasks, 1
+    checking = list({_checks(job): job for job in jobs}.values())
+    needs_prompt = any(job.environment.needs_prompt for job in jobs)
+    salt = None if config.shuffle is None else f"{config.shuffle}:"
+    insert = db.cursor().execute
+    for count, (task, line, generated_id) in enumerate(read_tasks(config, needs_prompt=needs_prompt), 1):
+        for job in checking:
+            if problem := ungradable(task, job):
+                raise ConfigError(f"{place(config, line)}: {problem}")
+        context = codec.dumps(task.context).decode() if task.context else None
+        while True:
+            # Ranking by a hash of the id keeps a seed's order when rows are added or moved.
+            rank = salt and _hash(f"{salt}{task.id}")
+            body = codec.dumps(task).decode()
+            try:
+                insert(
+                    "INSERT INTO incoming VALUES (NULL, ?, ?, ?, ?, ?)", (task.id, line, rank, context, body)
+                )
+                break
+            except sqlite3.IntegrityError:
+                (first,) = db.execute("SELECT line FROM incoming WHERE id = ?", (task.id,)).fetchone()
+                if not generated_id:
+                    raise ConfigError(
+                        f"{place(config, line)}: the id {task.id!r} is also at {place(config, first)}. "
+                        "Make the ids distinct, or set tasks.id to null to have them generated."
+                    ) from None
+                task.id = _next_copy(db, task.id)
+        largest = max(largest, len(body))
+        if salt is None and count == config.limit:
+            break
+        if abandoned():
+            raise InterruptedError
+    return largest
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+def _add_new_tasks(db: sqlite3.Connection, no: int, job: JobConfig, known: int) -> None:
+    limit = job.tasks.limit
+    order = "no" if job.tasks.shuffle is None else "rank, no"
+    new = "id NOT IN (SELECT id FROM tasks WHERE task_set = :set)" if known else "true"
+    if job.shard is None:
+        chosen, room = new, -1 if limit is None else limit - known
+    else:
+        # The limit is the whole job's. Going by id keeps a task in its shard when rows are added.
+        part, parts = job.shard
+        db.create_function("in_shard", 1, lambda name: int.from_bytes(_hash(name)) % parts == part)
+        chosen, room = "true", limit or -1
+    wanted = f"no IN (SELECT no FROM incoming WHERE {chosen} ORDER BY {order} LIMIT :room)"
+    db.execute(
+        f"""INSERT INTO tasks (task_set, id, context, body) SELECT :set, id, context, body FROM incoming
+            WHERE {new} AND {"true" if limit is None else wanted}
+              AND {"in_shard(id)" if job.shard else "true"}
+            ORDER BY {order}""",
+        {"set": no, "room": room},
+    )
+
+
+def _next_copy(db: sqlite3.Connection, task_id: str) -> str:
+    """Identical rows without ids are separate tasks: ID, ID-00000002 and so on."""
+    (last,) = db.execute(
+        "SELECT max(id) FROM incoming WHERE id > ?1 || '-' AND id < ?1 || '.'", (task_id,)
+    ).fetchone()
+    suffix = last.rpartition("-")[2] if last else "1"
+    return f"{task_id}-{int(suffix) + 1:08}" if suffix.isdecimal() else f"{last}-"
+
+
+def _refuse_changed_tasks(db: sqlite3.Connection, no: int, job: JobConfig) -> None:
+    candidates = db.execute(
+        """SELECT id, tasks.body, incoming.body, line FROM tasks LEFT JOIN incoming USING (id)
+           WHERE task_set = ? AND incoming.body IS NOT tasks.body ORDER BY tasks.no""",
+        (no,),
+    )
+    try:
+        for task_id, old, new, line in candidates:
+            if new is None:
+                row = brief(codec.loads(old).get("row"))
+                raise ConfigError(
+                    f"the task {task_id!r} of this run was changed or removed: {row}\n{ELSEWHERE}"
+                )
+            # The text also differs when only the order of the columns does.
+            if changes := sorted(
+                differences(codec.loads(old), codec.loads(new)), key=lambda c: c[:4] != "row."
+            ):
+                where = place(job.tasks, line)
+                raise ConfigError(f"{where}: the task {task_id!r} has changed: {changes[0]}\n{ELSEWHERE}")
+    finally:
+        candidates.close()

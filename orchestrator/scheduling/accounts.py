@@ -1,0 +1,81 @@
+"""Counts committed outcomes, and says when a variant has failed too much or the run has spent its budget."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from orchestrator.analysis.summary import Summary
+from orchestrator.errors import StopRun
+from orchestrator.ledger.records import Row
+from orchestrator.scheduling.lanes import Lane
+from orchestrator.scheduling.limits import FailureBudget
+from orchestrator.telemetry.stats import Telemetry
+
+
+def open_accounts(lanes: Sequence[Lane], telemetry: Telemetry, so_far: Summary) -> None:
+    """Start the counters from what earlier invocations did."""
+    earlier = {variant.name: variant for variant in so_far.variants}
+    for lane in lanes:
+        tally, old = lane.tally, earlier[lane.name]
+        tally.planned, lane.queued = old.planned, old.pending
+        tally.outcomes = Counter(scored=old.scored, failed=old.failed, cancelled=old.cancelled)
+        tally.reward_total = (old.mean_reward or 0.0) * old.scored
+    telemetry.failures = Counter({(f.stage, f.kind): f.count for f in so_far.failures})
+    telemetry.stage("scheduler").queued = sum(lane.queued for lane in lanes)
+
+
+class Accounts:
+    def __init__(
+        self, lanes: Sequence[Lane], telemetry: Telemetry, so_far: Summary, *, endless: bool
+    ) -> None:
+        self._telemetry = telemetry
+        self._lanes = {lane.no: lane for lane in lanes}
+        self._failures = {
+            lane.no: FailureBudget(
+                lane.job.max_failure_rate,
+                math.inf if endless else lane.tally.planned,
+                lane.tally.outcomes["failed"],
+                lane.job.rollouts_per_task,
+            )
+            for lane in lanes
+        }
+        self._budget = lanes[0].job.budget
+        tokens, cost = self._counted()
+        self._earlier = (so_far.prompt_tokens + so_far.completion_tokens - tokens, (so_far.cost or 0) - cost)
+
+    def record(self, rows: Sequence[Row]) -> None:
+        self._telemetry.finished_here += len(rows)
+        for row in rows:
+            tally = self._lanes[row.variant].tally
+            tally.outcomes[row.status] += 1
+            if row.reward is not None:
+                tally.reward_total += row.reward
+                tally.rewards.observe(row.reward)
+                tally.stop_reasons[row.stop_reason or ""] += 1
+            elif row.stage is not None and row.kind is not None:
+                self._telemetry.failures[row.stage, row.kind] += 1
+            self._failures[row.variant].record(failed=row.status == "failed")
+
+    def hopeless(self) -> Iterator[tuple[Lane, StopRun]]:
+        for no, lane in self._lanes.items():
+            # With nothing left to start there is nothing to save, and feedback should still be delivered.
+            if lane.queued and lane.stopped is None and (spent := self._failures[no].spent()):
+                advice = "Mend the cause and run again with --retry-failed, or raise max_failure_rate."
+                yield lane, StopRun(f"{spent}. {advice}", kind="failure_budget")
+
+    def overspent(self) -> StopRun | None:
+        budget = self._budget
+        if budget.tokens is None and budget.cost is None:
+            return None
+        tokens, cost = (now + before for now, before in zip(self._counted(), self._earlier, strict=True))
+        if budget.tokens is not None and tokens >= budget.tokens:
+            key, used = "tokens", f"{tokens:,.0f} of {budget.tokens:,} tokens"
+        elif budget.cost is not None and cost >= budget.cost:
+            key, used = "cost", f"{cost:,.4f} of {budget.cost:,g}"
+        else:
+            return None
+        return StopRun(f"the budget is spent: {used}. Raise budget.{key} to go on.", kind="budget")
+
+    def _counted(self) -> tuple[float, float]:
+        tallies = [lane.tally for lane in self._lanes.values()]
+        return sum(t.prompt_tokens + t.completion_tokens for t in tallies), sum(t.cost for t in tallies)

@@ -1,0 +1,136 @@
+"""Feeds the scheduler a run's plan, from the ledger, a page at a time.
+
+Endpoints share the slots evenly, and one that is held up gets no more while another can use them. The
+variants of an endpoint advance together. Each goes in task order, so open groups finish first.
+"""
+
+import asyncio
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+
+from orchestrator.ledger import precision, store
+from orchestrator.ledger.records import Assignment, Row
+from orchestrator.ledger.store import OpenTask
+from orchestrator.ledger.writer import Ledger
+from orchestrator.scheduling.lanes import Lane
+from orchestrator.telemetry.stats import Telemetry
+
+
+class _Track:
+    """One lane's way through its tasks."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.started = lane.tally.outcomes.total()
+        self.ready: deque[Assignment] = deque()
+        self.tasks: deque[OpenTask] = deque()
+        self.task = 0
+        self.end = math.inf
+        self.more = True
+        self.cutting = False
+        self.low_water = 0
+        self.hungry = asyncio.Event()
+        self.news = asyncio.Event()
+
+    @property
+    def live(self) -> bool:
+        return bool(self.ready or self.tasks or self.more) and self.lane.stopped is None
+
+    def take(self) -> Assignment | None:
+        while not self.ready and self.tasks:
+            task = self.tasks.popleft()
+            self.task = task.no
+            self.ready.extend(task.assignments())
+            if len(self.tasks) == self.low_water:
+                self.hungry.set()
+        if not self.ready:
+            return None
+        self.started += 1
+        return self.ready.popleft()
+
+
+class PlannedWork:
+    endless = False
+
+    def __init__(
+        self, lanes: Sequence[Lane], ledger: Ledger, telemetry: Telemetry, *, stops_early: bool
+    ) -> None:
+        self._tracks = [_Track(lane) for lane in lanes]
+        self._ledger = ledger
+        self._stage = telemetry.stage("scheduler")
+        self._stops_early = stops_early
+        self._in_flight: Counter[int] = Counter()
+
+    @property
+    def exhausted(self) -> bool:
+        return not any(track.live or track.cutting for track in self._tracks)
+
+    async def run(self, changed: Callable[[], None]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for track in self._tracks:
+                tasks.create_task(self._serve(track, tasks, changed))
+            await asyncio.Future()
+
+    def take(self) -> tuple[Lane, Assignment] | None:
+        if len(self._tracks) == 1:
+            track = self._tracks[0] if self._tracks[0].lane.stopped is None else None
+        else:
+            track = min((track for track in self._tracks if track.live), key=self._rank, default=None)
+        if track is None or (assignment := track.take()) is None:
+            return None
+        self._in_flight[track.lane.endpoint] += 1
+        return track.lane, assignment
+
+    def wanted(self, assignment: Assignment) -> bool:
+        return True
+
+    def left(self, lane: Lane) -> None:
+        self._in_flight[lane.endpoint] -= 1
+
+    def committed(self, rows: Sequence[Row]) -> None:
+        for track in self._tracks:
+            track.news.set()
+
+    def _rank(self, track: _Track) -> tuple[bool, int, float]:
+        lane = track.lane
+        return lane.held_up, self._in_flight[lane.endpoint], track.started / lane.job.rollouts_per_task
+
+    async def _serve(self, track: _Track, tasks: asyncio.TaskGroup, changed: Callable[[], None]) -> None:
+        ledger, target = self._ledger, track.lane.job.precision if self._stops_early else None
+        watch = precision.Watch(track.lane.no, target or 0)
+        # A resumed run looks before it starts anything.
+        if target and not await self._cut_if_precise(track, watch):
+            tasks.create_task(self._watch(track, watch, changed))
+        after = 0
+        while page := await ledger.call(store.unfinished, ledger.db, track.lane.no, after, len(self._tracks)):
+            after = page[-1].no
+            track.tasks.extend(task for task in page if task.no <= track.end)
+            track.low_water = len(page)
+            changed()
+            if len(track.tasks) > track.low_water:
+                track.hungry.clear()
+                await track.hungry.wait()
+        track.more = False
+        changed()
+
+    async def _watch(self, track: _Track, watch: precision.Watch, changed: Callable[[], None]) -> None:
+        while not await self._cut_if_precise(track, watch):
+            await track.news.wait()
+            track.news.clear()
+        changed()
+
+    async def _cut_if_precise(self, track: _Track, watch: precision.Watch) -> bool:
+        """End the plan at the last task that was begun, so that no group is left in part."""
+        ledger, lane = self._ledger, track.lane
+        if (last_stored := await ledger.call(watch.reached, ledger.db)) is None:
+            return False
+        track.end, track.cutting = max(last_stored, track.task), True
+        track.tasks = deque(task for task in track.tasks if task.no <= track.end)
+        track.hungry.set()
+        spared = lane.tally.planned - await ledger.call(precision.cut, ledger.db, lane.no, track.end)
+        lane.tally.planned -= spared
+        lane.queued -= spared
+        self._stage.queued -= spared
+        track.cutting = False
+        return True

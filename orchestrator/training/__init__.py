@@ -1,0 +1,1 @@
+"""Work on demand: batches for a trainer, and tasks that callers submit."""

@@ -1,0 +1,58 @@
+"""Advantages and statistics. Only scored rollouts enter either."""
+
+import math
+from collections.abc import Sequence
+
+from orchestrator.training.config import Advantage
+from orchestrator.types import BatchStats, Group
+
+# Keeps rewards that differ by a rounding error from being scaled up to a full unit.
+_SMALLEST_STD = 1e-6
+
+
+def advantages(rewards: Sequence[float], kind: Advantage) -> list[float]:
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    count, mean = len(rewards), _mean(rewards)
+    centred = [reward - mean for reward in rewards]
+    if kind == "standardised":
+        scale = 1 / (math.hypot(*centred) / math.sqrt(count - 1) + _SMALLEST_STD)
+    else:
+        scale = count / (count - 1) if kind == "leave_one_out" else 1.0
+    return [value * scale for value in centred]
+
+
+def set_advantages(group: Group, kind: Advantage) -> None:
+    scored = [(rollout, rollout.reward) for rollout in group.rollouts if rollout.reward is not None]
+    for (rollout, _), value in zip(scored, advantages([reward for _, reward in scored], kind), strict=True):
+        rollout.advantage = value
+
+
+def staleness(groups: Sequence[Group], version: int | None) -> list[int]:
+    versions = (r.policy_version for group in groups for r in group.rollouts if r.reward is not None)
+    return [] if version is None else [version - own for own in versions if own is not None]
+
+
+def statistics(groups: Sequence[Group], version: int | None, waited_s: float) -> BatchStats:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    turns = [turn for rollout in rollouts if rollout.trajectory for turn in rollout.trajectory.turns]
+    mean, lags = _mean(rewards) if rewards else None, staleness(groups, version)
+    return BatchStats(
+        rollouts=len(rollouts),
+        scored=len(rewards),
+        mean_reward=mean,
+        reward_std=None
+        if mean is None
+        else math.dist(rewards, [mean] * len(rewards)) / math.sqrt(len(rewards)),
+        uniform_groups=sum(len({r.reward for r in group.rollouts} - {None}) == 1 for group in groups),
+        mean_staleness=_mean(lags) if lags else None,
+        max_staleness=max(lags, default=0),
+        prompt_tokens=sum(turn.prompt_tokens for turn in turns),
+        completion_tokens=sum(turn.completion_tokens for turn in turns),
+        waited_s=waited_s,
+    )
+
+
+def _mean(values: Sequence[float]) -> float:
+    return math.fsum(value / len(values) for value in values)

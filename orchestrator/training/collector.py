@@ -1,0 +1,147 @@
+"""Makes a trainer's batches from the job's own tasks.
+
+Staleness is bounded by admission and by waiting. At the start of a phase, just as many groups are open as
+this batch and the next `max_staleness` can take, and a batch waits for those that could not be used later.
+"""
+
+import asyncio
+import math
+import time
+
+from orchestrator.errors import ConfigError
+from orchestrator.ledger import draws, files
+from orchestrator.scheduling.gates import uninterrupted
+from orchestrator.tasks.config import NO_TASKS
+from orchestrator.training.cursor import Cursor
+from orchestrator.training.desk import Desk, KeyInUse
+from orchestrator.training.queue import Draw
+from orchestrator.training.selection import Candidate, choose
+from orchestrator.types import Batch
+
+
+class Collector:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._config = desk.config
+        self._ledger = desk.ledger
+        self._counts = desk.telemetry.training
+        self._cursor: Cursor | None = None
+        self._open: dict[int, Draw] = {}
+        self._news = asyncio.Event()
+        desk.running.add_done_callback(lambda _: self._news.set())
+
+    async def collect(self, key: str, size: int, version: int, stride: int) -> Batch:
+        """`stride` is how far the version moves from one phase to the next."""
+        began, ledger, digest = time.monotonic(), self._ledger, f"{size} groups at policy_version {version}"
+        if (known := await ledger.call(draws.find, ledger.db, key)) is None:
+            chosen, short = await self._gather(size, version, stride)
+            await uninterrupted(self._close(key, digest, version, chosen, short))
+        elif known.digest != digest:
+            was = known.digest if " " in known.digest else "tasks of its own"
+            raise KeyInUse(
+                f"the step {key.partition(':')[2]!r} was collected with {was}. Give another `step`."
+            )
+        return await self._desk.result(key, began)
+
+    async def _gather(self, size: int, version: int, stride: int) -> tuple[list[int], str | None]:
+        config = self._config
+        cursor = self._cursor = self._cursor or await self._resume()
+        phases = config.max_staleness // stride + 1
+        wanted = math.ceil(size * (1 + config.oversample)) * phases
+        dropped = 0
+        while True:
+            self._desk.check()
+            self._news.clear()
+            dropped += await uninterrupted(self._sift(version))
+            capped = dropped > config.max_refill * size
+            if not capped and (missing := wanted - len(self._open)) > 0:
+                await uninterrupted(self._draw(cursor, missing))
+            if self._news.is_set():
+                continue  # what finished meanwhile is not sifted yet
+            candidates = [
+                Candidate(
+                    (self._born(draw, version) + config.max_staleness - version) // stride, no, not draw.left
+                )
+                for no, draw in self._open.items()
+            ]
+            self._count()
+            if (chosen := choose(candidates, size, fewer_will_do=capped)) is not None:
+                reason = (
+                    f"{dropped:,} groups were dropped, more than training.max_refill allows to be replaced"
+                )
+                return chosen, reason if len(chosen) < size else None
+            await self._news.wait()
+
+    async def _close(self, key: str, digest: str, version: int, chosen: list[int], short: str | None) -> None:
+        if self._config.oversample:
+            surplus = self._open.keys() - set(chosen)
+            await self._drop([self._open[no] for no in surplus], "surplus")
+        await self._ledger.call(draws.close_batch, self._ledger.db, key, digest, version, chosen, short)
+        for no in chosen:
+            del self._open[no]
+        self._count()
+
+    async def _sift(self, version: int) -> int:
+        """Drop what no batch should hold. Returns how many groups that was for their rewards."""
+        oldest = version - self._config.max_staleness
+        # Only after the trainer has skipped versions or gone back. The tasks are played again, not lost.
+        stale = [draw for draw in self._open.values() if not oldest <= self._born(draw, version) <= version]
+        await self._drop(stale, "stale", again=True)
+        finished = [draw for draw in self._open.values() if not draw.left]
+        failed = [draw for draw in finished if not draw.rewards]
+        uniform = [draw for draw in finished if len(draw.rewards) == 1 and self._config.drop_uniform]
+        await self._drop(failed, "failed")
+        await self._drop(uniform, "uniform")
+        return len(failed) + len(uniform)
+
+    @staticmethod
+    def _born(draw: Draw, now: int) -> int:
+        return now if draw.version is None else draw.version
+
+    async def _drop(self, dropped: list[Draw], reason: str, *, again: bool = False) -> None:
+        if dropped:
+            self._keep(await self._desk.drop(dropped, reason, again=again))
+            self._counts.dropped[reason] += len(dropped)
+            for draw in dropped:
+                del self._open[draw.no]
+
+    async def _draw(self, cursor: Cursor, count: int) -> None:
+        picks = [(self._desk.lane(name).no, no) for name, no in (cursor.next() for _ in range(count))]
+        tasks = await self._ledger.call(draws.draw, self._ledger.db, picks, cursor.state)
+        self._keep(self._desk.admit(tasks, ahead=True))
+
+    def _keep(self, admitted: list[Draw]) -> None:
+        for draw in admitted:
+            self._open[draw.no] = draw
+            draw.watchers.append(self._finished)
+
+    def _finished(self, draw: Draw) -> None:
+        self._news.set()
+        if draw.no in self._open:
+            self._counts.groups_ready += 1
+            self._counts.groups_open -= 1
+
+    def _count(self) -> None:
+        self._counts.groups_ready = sum(not draw.left for draw in self._open.values())
+        self._counts.groups_open = len(self._open) - self._counts.groups_ready
+
+    async def _resume(self) -> Cursor:
+        desk, ledger = self._desk, self._ledger
+        if self._config.mix is None and len(desk.lanes) > 1:
+            example = ", ".join(f"{lane.variant.name}: 1" for lane in desk.lanes[:3])
+            raise ConfigError(f"say which variants to train on, as in training: {{mix: {{{example}}}}}")
+        weights = self._config.mix or {desk.lanes[0].variant.name: 1.0}
+        tasks = {name: await ledger.call(draws.source, ledger.db, desk.lane(name).no) for name in weights}
+        for name in weights:
+            if not tasks[name]:
+                raise ConfigError(f"tasks: {NO_TASKS}, or pass `tasks` to collect")
+            if self._config.drop_uniform and desk.lane(name).job.rollouts_per_task == 1:
+                raise ConfigError(
+                    "training.drop_uniform would drop every group: raise rollouts_per_task above 1"
+                )
+        state = await ledger.call(files.get_meta, ledger.db, "cursor")
+        self._keep(desk.recovered)
+        for draw in desk.recovered:
+            desk.queue.enqueue(draw, ahead=True)
+        desk.recovered = []
+        return Cursor(tasks, weights, self._config.seed, state)

@@ -1,0 +1,272 @@
+"""Takes requests, runs them, and hands out their results.
+
+A request is in the ledger before it is acknowledged. Its key makes it idempotent, and whatever is unfinished
+goes on when the run directory is next opened on demand.
+"""
+
+import asyncio
+import hashlib
+import sqlite3
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from typing import Any, Self
+
+from orchestrator import codec
+from orchestrator.analysis.summary import summarise
+from orchestrator.config.base import suggest
+from orchestrator.config.job import MAX_ROLLOUTS_PER_TASK
+from orchestrator.errors import ConfigError, RetryLater, StopRun
+from orchestrator.ledger import draws, reader, store
+from orchestrator.ledger.draws import Request, Wanted
+from orchestrator.ledger.store import OpenTask
+from orchestrator.ledger.task_sets import ungradable
+from orchestrator.ledger.writer import Ledger
+from orchestrator.scheduling.accounts import open_accounts
+from orchestrator.scheduling.components import Components
+from orchestrator.scheduling.gates import uninterrupted
+from orchestrator.scheduling.lanes import Lane
+from orchestrator.scheduling.run import Run
+from orchestrator.tasks.source import read_tasks
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.training import batches
+from orchestrator.training.queue import Draw, DrawQueue
+from orchestrator.types import Batch, Group, rollout_id
+
+MAX_KEY_CHARS = 1024
+
+
+class UnknownKey(ConfigError):
+    """Nothing was submitted under this key, or `keep_batches` has forgotten it."""
+
+
+class KeyInUse(ConfigError):
+    """Something else was asked for under this key."""
+
+
+def key_for(kind: str, name: object) -> str:
+    if not isinstance(name, str | int) or not 0 < len(str(name)) <= MAX_KEY_CHARS:
+        raise ConfigError(
+            f"a key or step must be text of 1 to {MAX_KEY_CHARS:,} characters, or a whole number"
+        )
+    return f"{kind}:{codec.clean_text(str(name))}"
+
+
+class Desk:
+    """One invocation on demand. It ends with `close`, or when a fault stops the run."""
+
+    run: Run
+    running: asyncio.Task[None]
+
+    def __init__(self, components: Components, ledger: Ledger, telemetry: Telemetry) -> None:
+        self.lanes = components.lanes
+        self.config = self.lanes[0].job.training
+        self.ledger = ledger
+        self.telemetry = telemetry
+        self.queue = DrawQueue(self.lanes, components.weights, telemetry)
+        self.recovered: list[Draw] = []
+        """Drawn ahead by an earlier invocation. They wait until the trainer has said where it stands."""
+
+    @classmethod
+    async def start(cls, components: Components, ledger: Ledger, telemetry: Telemetry) -> Self:
+        desk = cls(components, ledger, telemetry)
+        await ledger.call(draws.begin, ledger.db)
+        so_far = await ledger.call(summarise, ledger.db)
+        components.forget_faults()
+        open_accounts(desk.lanes, telemetry, so_far)
+        unfinished = await ledger.call(desk._unfinished, ledger.db)
+        for no, standing in (await ledger.call(draws.standings, ledger.db, unfinished)).items():
+            draw = desk.queue.track(Draw(no, unfinished.get(no), standing), new=False)
+            if standing.request is None and standing.dropped is None:
+                desk.recovered.append(draw)
+            else:
+                desk.queue.enqueue(draw, ahead=False)
+        desk.run = Run(components, desk.queue, ledger, telemetry, so_far)
+        desk.running = asyncio.create_task(desk.run.execute())
+        # Callers hear of a fault from `check`. Without one waiting, the next call simply tries again.
+        desk.running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return desk
+
+    async def close(self) -> None:
+        self.run.abandon()
+        await uninterrupted(asyncio.wait([self.running]))
+
+    def check(self) -> None:
+        if self.running.done():
+            error = None if self.running.cancelled() else self.running.exception()
+            raise error or StopRun("the engine was stopped; unfinished work goes on at the next call")
+
+    def lane(self, name: str | None) -> Lane:
+        names = {lane.variant.name: lane for lane in self.lanes}
+        if name is None and len(names) == 1:
+            return self.lanes[0]
+        if name not in names:
+            problem = "name a variant" if name is None else f"there is no variant {name!r}"
+            raise ConfigError(f"{problem}. {suggest(name or '', names)}")
+        return names[name]
+
+    async def submit(
+        self,
+        key: str,
+        lane: Lane,
+        rows: Iterable[Any] | None,
+        *,
+        size: int | None = None,
+        version: int | None = None,
+        quiet: bool = False,
+        bounded: bool = False,
+    ) -> bool:
+        """Without `rows`, the lane's own tasks. Returns whether the request is new."""
+        if size is not None and (type(size) is not int or not 0 < size <= MAX_ROLLOUTS_PER_TASK):
+            raise ConfigError(f"rollouts_per_task must be a whole number from 1 to {MAX_ROLLOUTS_PER_TASK:,}")
+
+        def record(db: sqlite3.Connection) -> list[OpenTask] | None:
+            wanted = _own_tasks(db, lane) if rows is None else _mapped(rows, lane, size)
+            digest = hashlib.sha256(codec.dumps([version, wanted])).hexdigest()
+            if (known := draws.find(db, key)) is None:
+                if bounded:
+                    self._check_backlog(sum(entry.size for entry in wanted))
+                return draws.submit(db, key, digest, version, wanted, quiet)
+            if known.digest != digest:
+                raise KeyInUse(
+                    f"{_named(key)} was used for other tasks or another version. Choose a new one."
+                )
+            return None
+
+        async def accept() -> bool:
+            tasks = await self.ledger.call(record, self.ledger.db)
+            self.admit(tasks or (), ahead=False)
+            return tasks is not None
+
+        return await uninterrupted(accept())
+
+    def admit(self, tasks: Iterable[OpenTask], *, ahead: bool) -> list[Draw]:
+        admitted = [self.queue.track(Draw(task.no, task), new=True) for task in tasks]
+        for draw in admitted:
+            self.queue.enqueue(draw, ahead=ahead)
+        return admitted
+
+    async def find(self, key: str) -> Request:
+        if (request := await self.ledger.call(draws.find, self.ledger.db, key)) is None:
+            raise UnknownKey(f"nothing is known under {_named(key)}")
+        return request
+
+    async def result(self, key: str, began: float | None = None) -> Batch:
+        """Waits for every group."""
+        began, request = began or time.monotonic(), await self.find(key)
+        async for _ in self._finishing(request.tasks):
+            pass
+        groups = await self._read(request.tasks)
+        await self.ledger.call(draws.answered, self.ledger.db, request.no, self.config.keep_batches)
+        return Batch(
+            step=key.partition(":")[2],
+            policy_version=request.version,
+            groups=groups,
+            stats=batches.statistics(groups, request.version, time.monotonic() - began),
+            dropped=request.dropped,
+            short=request.short,
+            repeated=request.answered,
+        )
+
+    async def stream(self, key: str) -> AsyncGenerator[tuple[int, Group], None]:
+        """Each group as it finishes, with its place in the request."""
+        request = await self.find(key)
+        places = {no: place for place, no in enumerate(request.tasks)}
+        async for no in self._finishing(request.tasks):
+            for group in await self._read([no]):
+                yield places[no], group
+        await self.ledger.call(draws.answered, self.ledger.db, request.no, self.config.keep_batches)
+
+    async def withdraw(self, key: str) -> int:
+        """Cancel what is unfinished, and return how many groups that touches."""
+        request = await self.find(key)
+        unfinished = [self.queue.unfinished[no] for no in request.tasks if no in self.queue.unfinished]
+        await uninterrupted(self.drop(unfinished, "withdrawn"))
+        return len(unfinished)
+
+    async def drop(self, dropped: Sequence[Draw], reason: str, *, again: bool = False) -> list[Draw]:
+        """If `again`, returns new draws of the same tasks."""
+        if not dropped:
+            return []
+        anew = await self.ledger.call(
+            draws.drop, self.ledger.db, [draw.no for draw in dropped], reason, again
+        )
+        for draw in dropped:
+            if draw.left and (task := draw.task) is not None:
+                self.queue.withdraw(draw)
+                for sample in task.samples:
+                    name = rollout_id(self.queue.lanes[task.variant].name, task.id, sample)
+                    self.run.scheduler.cancellations.cancel(name)
+        return self.admit(anew, ahead=True)
+
+    def _check_backlog(self, rollouts: int) -> None:
+        most = self.config.max_backlog
+        if rollouts > most:
+            raise ConfigError(f"{rollouts:,} rollouts are more than training.max_backlog ({most:,}) allows")
+        if self.queue.backlog + rollouts > most:
+            message = f"{self.queue.backlog:,} rollouts are unfinished, and training.max_backlog is {most:,}"
+            raise RetryLater(message, kind="backlog", after_s=1)
+
+    async def _finishing(self, tasks: Sequence[int]) -> AsyncGenerator[int, None]:
+        news: asyncio.Queue[Draw | asyncio.Task[None]] = asyncio.Queue()
+        tell: Callable[[Any], None] = news.put_nowait
+        awaited = {no: self.queue.unfinished[no] for no in tasks if no in self.queue.unfinished}
+        for draw in awaited.values():
+            draw.watchers.append(tell)
+        self.running.add_done_callback(tell)
+        try:
+            for no in [no for no in tasks if no not in awaited]:
+                yield no
+            while awaited:
+                if isinstance(finished := await news.get(), Draw):
+                    yield awaited.pop(finished.no).no
+                else:
+                    self.check()
+        finally:
+            self.running.remove_done_callback(tell)
+            for draw in awaited.values():
+                draw.watchers.remove(tell)
+
+    async def _read(self, tasks: Sequence[int]) -> list[Group]:
+        groups = await self.ledger.call(reader.groups, self.ledger.db, tasks)
+        if len(groups) < len(tasks):
+            raise UnknownKey("the result is gone: keep_batches forgot it, or its variant left the config")
+        for group in groups:
+            batches.set_advantages(group, self.config.advantage)
+        return groups
+
+    def _unfinished(self, db: sqlite3.Connection) -> dict[int, OpenTask]:
+        found: dict[int, OpenTask] = {}
+        for lane in self.lanes:
+            after = 0
+            while page := store.unfinished(db, lane.no, after):
+                found |= {task.no: task for task in page}
+                after = page[-1].no
+        return found
+
+
+def _named(key: str) -> str:
+    kind, _, name = key.partition(":")
+    return f"the {kind} {name!r}"
+
+
+def _own_tasks(db: sqlite3.Connection, lane: Lane) -> list[Wanted]:
+    if not (numbers := draws.source(db, lane.no)):
+        raise ConfigError(
+            f"the variant {lane.name} has no tasks. Give it `tasks` in the config, or pass them."
+        )
+    return draws.copies(db, ((lane.no, no) for no in numbers))
+
+
+def _mapped(rows: Iterable[Any], lane: Lane, size: int | None) -> list[Wanted]:
+    job, wanted = lane.job, []
+    if isinstance(rows, str | bytes | dict):
+        raise ConfigError('give a list of rows, such as [{"prompt": ..., "answer": ...}]')
+    config = job.tasks.model_copy(update={"path": None, "rows": rows})
+    for task, index, _ in read_tasks(config, needs_prompt=job.environment.needs_prompt):
+        if problem := ungradable(task, job):
+            raise ConfigError(f"tasks.rows[{index}]: {problem}")
+        context = codec.dumps(task.context).decode() if task.context else None
+        wanted.append(
+            Wanted(lane.no, size or job.rollouts_per_task, task.id, context, codec.dumps(task).decode())
+        )
+    return wanted

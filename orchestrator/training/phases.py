@@ -1,0 +1,138 @@
+"""A trainer's side of an open engine: versions, steps, and a desk that starts again after a fault."""
+
+import asyncio
+import hashlib
+import operator
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from orchestrator import codec
+from orchestrator.errors import ConfigError
+from orchestrator.ledger.writer import Ledger
+from orchestrator.scheduling.components import Components
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.training import batches
+from orchestrator.training.collector import Collector
+from orchestrator.training.desk import Desk, key_for
+from orchestrator.types import Batch
+
+MAX_GROUPS = 100_000
+MAX_VERSION = 2**53
+
+
+class Phases:
+    def __init__(self, components: Components, ledger: Ledger, telemetry: Telemetry) -> None:
+        self._parts = (components, ledger, telemetry)
+        self._weights = components.weights
+        self._counts = telemetry.training
+        self._log = telemetry.log
+        self._starting = asyncio.Lock()
+        self._collecting = asyncio.Lock()
+        self._collector: Collector | None = None
+        self.current: Desk | None = None
+        self._last: int | None = None
+        """The version of the latest batch, and below how many batches it has had."""
+        self._batches = 0
+        self._stride = 1
+        self._said_repeated = False
+
+    async def desk(self) -> Desk:
+        async with self._starting:
+            if self.current is None or self.current.running.done():
+                self.current = await Desk.start(*self._parts)
+                self._collector = Collector(self.current)
+            return self.current
+
+    async def aclose(self) -> None:
+        if self.current is not None:
+            await self.current.close()
+
+    def set_version(self, version: Any) -> int:
+        self._weights.version = self._counts.version = _whole(version, "policy_version", 0, MAX_VERSION)
+        return self._weights.version
+
+    async def pause(self) -> None:
+        self._counts.paused = True
+        await self._weights.pause()
+
+    def resume(self, version: int | None) -> None:
+        if version is not None:
+            self.set_version(version)
+        self._counts.paused = False
+        self._weights.resume()
+
+    async def collect(
+        self,
+        groups: int | None,
+        tasks: Iterable[Any] | None,
+        version: int,
+        step: str | int | None,
+        variant: str | None,
+        size: int | None,
+    ) -> Batch:
+        if (groups is None) == (tasks is None):
+            raise ConfigError("give `groups` (a number, drawn from the job's tasks) or `tasks` (your own)")
+        if tasks is None and (variant is not None or size is not None):
+            raise ConfigError(
+                "`variant` and `rollouts_per_task` go with `tasks`. With `groups`, see training.mix."
+            )
+        count = None if groups is None else _whole(groups, "groups", 1, MAX_GROUPS)
+        async with self._collecting:
+            began, version = time.monotonic(), self._begin(version)
+            earlier = self._batches if version == self._last else 0
+            key = key_for("step", f"{version}.{earlier}" if step is None else step)
+            if self._last is not None and version > self._last:
+                self._stride = version - self._last
+            desk = await self.desk()
+            if count is None:
+                await desk.submit(key, desk.lane(variant), tasks, size=size, version=version)
+                batch = await desk.result(key, began)
+            else:
+                assert self._collector is not None
+                batch = await self._collector.collect(key, count, version, self._stride)
+            self._last, self._batches = version, earlier + 1
+        self._record(batch)
+        return batch
+
+    async def evaluate(self, variant: str | None, tasks: Iterable[Any] | None, version: int) -> Batch:
+        began, version = time.monotonic(), self._begin(version)
+        desk = await self.desk()
+        lane = desk.lane(variant)
+        rows = None if tasks is None else list(tasks)
+        # Named by its tasks too, so that several sets can be evaluated at one version.
+        own = "" if rows is None else f"#{hashlib.sha256(codec.dumps(rows)).hexdigest()[:12]}"
+        key = key_for("evaluation", f"{lane.name}{own}@{version}")
+        await desk.submit(key, lane, rows, version=version, quiet=True)
+        return await desk.result(key, began)
+
+    def _begin(self, version: int) -> int:
+        if self._weights.paused:
+            raise ConfigError("the policy is paused, so no batch could finish. Call `resume` first.")
+        return self.set_version(version)
+
+    def _record(self, batch: Batch) -> None:
+        counts = self._counts
+        if batch.repeated:
+            if not self._said_repeated:
+                advice = "to start training afresh, choose another `out`"
+                self._log.warning(
+                    f"this step was collected before, and is repeated; {advice}", step=batch.step
+                )
+            self._said_repeated = True
+            return
+        counts.wait.observe(batch.stats.waited_s)
+        counts.groups += len(batch.groups)
+        counts.uniform_groups += batch.stats.uniform_groups
+        counts.mean_reward = batch.stats.mean_reward
+        for lag in batches.staleness(batch.groups, batch.policy_version):
+            counts.staleness.observe(lag)
+        if batch.short:
+            self._log.warning("the batch is short", step=batch.step, reason=batch.short)
+
+
+def _whole(value: Any, name: str, least: int, most: int) -> int:
+    number = operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
+    if number is None or not least <= number <= most:
+        raise ConfigError(f"{name} must be a whole number from {least} to {most:,}")
+    return number

@@ -1,0 +1,103 @@
+"""The scheduler's source on demand: groups that are already in the ledger, first come, first served."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from orchestrator.ledger.draws import Standing
+from orchestrator.ledger.records import Assignment, Row
+from orchestrator.ledger.store import OpenTask
+from orchestrator.scheduling.lanes import Lane
+from orchestrator.scheduling.weights import Weights
+from orchestrator.telemetry.stats import Telemetry
+
+
+class Draw:
+    """One group, and how far it has got."""
+
+    def __init__(self, no: int, task: OpenTask | None, standing: Standing | None = None) -> None:
+        self.no = no
+        self.task = task
+        """None if an earlier invocation finished it."""
+        self.waiting = deque(task.assignments() if task else ())
+        self.left = len(self.waiting)
+        self.withdrawn = standing is not None and standing.dropped is not None
+        self.version = standing.version if standing else None
+        """The oldest that has taken part, or None before it starts."""
+        self.rewards = {standing.low, standing.high} - {None} if standing else set()
+        self.watchers: list[Callable[[Draw], None]] = []
+
+    def took_part(self, version: int | None) -> None:
+        if version is not None and (self.version is None or version < self.version):
+            self.version = version
+
+
+class DrawQueue:
+    endless = True
+    exhausted = False
+
+    def __init__(self, lanes: Sequence[Lane], weights: Weights, telemetry: Telemetry) -> None:
+        self.lanes = {lane.no: lane for lane in lanes}
+        self._weights = weights
+        self._stage = telemetry.stage("scheduler")
+        self.unfinished: dict[int, Draw] = {}
+        self.backlog = 0
+        """Rollouts without an outcome."""
+        self._asked_for: deque[Draw] = deque()
+        self._ahead: deque[Draw] = deque()
+        self._changed: Callable[[], None] = lambda: None
+
+    def track(self, draw: Draw, *, new: bool) -> Draw:
+        if draw.task is not None:
+            self.unfinished[draw.no] = draw
+            self.backlog += draw.left
+            if new:
+                lane = self.lanes[draw.task.variant]
+                lane.tally.planned += draw.left
+                lane.queued += draw.left
+                self._stage.queued += draw.left
+        return draw
+
+    def enqueue(self, draw: Draw, *, ahead: bool) -> None:
+        """What somebody waits for goes before what is generated `ahead` of the trainer."""
+        (self._ahead if ahead else self._asked_for).append(draw)
+        self._changed()
+
+    def withdraw(self, draw: Draw) -> None:
+        """Its rollouts that have not begun are recorded as cancelled, before anything else starts."""
+        draw.withdrawn = True
+        self._asked_for.appendleft(draw)
+        self._changed()
+
+    async def run(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        await asyncio.Future()
+
+    def take(self) -> tuple[Lane, Assignment] | None:
+        for queue in (self._asked_for, self._ahead):
+            while queue and not queue[0].waiting:
+                queue.popleft()
+            if queue:
+                queue[0].took_part(self._weights.version)
+                assignment = queue[0].waiting.popleft()
+                return self.lanes[assignment.key.variant], assignment
+        return None
+
+    def wanted(self, assignment: Assignment) -> bool:
+        return not self.unfinished[assignment.key.task].withdrawn
+
+    def left(self, lane: Lane) -> None:
+        pass
+
+    def committed(self, rows: Sequence[Row]) -> None:
+        self.backlog -= len(rows)
+        for row in rows:
+            draw = self.unfinished[row.task]
+            draw.left -= 1
+            draw.took_part(row.version)
+            if row.reward is not None:
+                draw.rewards.add(row.reward)
+            if not draw.left:
+                del self.unfinished[row.task]
+                for watcher in draw.watchers:
+                    watcher(draw)
