@@ -122,6 +122,27 @@ def run(
 
 
 @app.command()
+def serve(
+    config: Config,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME, for NAME.yaml.")
+    ] = None,
+    set_: Set = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, a token is needed.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8700,
+    token_env: Annotated[
+        str | None, typer.Option(metavar="VARIABLE", help="Holds the token that callers must send.")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Offer a job over HTTP to trainers in other processes."""
+    from orchestrator.cli.serve import serve_job
+    from orchestrator.config.load import parse_overrides
+
+    raise typer.Exit(serve_job(config, out, parse_overrides(set_ or []), host, port, token_env, verbose))
+
+
+@app.command()
 def regrade(
     folder: RunDir,
     config: Config,

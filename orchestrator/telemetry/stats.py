@@ -155,6 +155,15 @@ class Sessions:
     idle: int = 0
 
 
+@dataclass
+class Workers:
+    """Of the process or Ray executor."""
+
+    wanted: int = 0
+    alive: int = 0
+    lost: int = 0
+
+
 class Tally:
     """One variant's results."""
 
@@ -205,6 +214,7 @@ class Telemetry:
         self.variants: dict[str, Tally] = {}
         self.pools: dict[str, Sessions] = {}
         self.training = Training()
+        self.workers = Workers()
         self.failures: Counter[tuple[str, str]] = Counter()
         """Of the whole run, by stage and kind."""
         self.finished_here = 0
