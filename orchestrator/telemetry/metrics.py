@@ -5,6 +5,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -138,21 +139,26 @@ def _histogram(
     return family
 
 
-@contextlib.asynccontextmanager
-async def serve(config: MetricsConfig, telemetry: Telemetry) -> AsyncIterator[None]:
+def handler(telemetry: Telemetry, run_name: str) -> Handler:
+    """Answers a scrape. Whoever mounts it checks the token."""
     registry = CollectorRegistry()
     registry.register(EngineCollector(telemetry))
     ProcessCollector(registry=registry)
-    token = (
-        telemetry.secrets.read(config.token_env, needed_by="metrics.token_env") if config.token_env else None
-    )
 
     async def metrics(request: web.Request) -> web.Response:
         kind = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(body=generate_latest(registry), headers={"Content-Type": kind})
 
+    return metrics
+
+
+@contextlib.asynccontextmanager
+async def serve(config: MetricsConfig, telemetry: Telemetry, run_name: str = "") -> AsyncIterator[None]:
+    token = (
+        telemetry.secrets.read(config.token_env, needed_by="metrics.token_env") if config.token_env else None
+    )
     app = web.Application()
-    app.router.add_get("/metrics", metrics)
+    app.router.add_get("/metrics", handler(telemetry, run_name))
     async with listening(app, config.host, config.port, token=token, port_setting="metrics.port") as url:
         telemetry.log.info("serving metrics", url=f"{url}/metrics")
         yield
