@@ -10,6 +10,8 @@ from orchestrator.dashscope.wire import Kind
 from orchestrator.errors import RetryLater
 from orchestrator.secrets import Secrets
 
+WARM_UP_TIMEOUT_S = 120
+
 
 class Function(Protocol):
     @property
@@ -32,25 +34,21 @@ class Deployed(Instance):
 
     seats = math.inf
 
-    def __init__(self, url: str, token: str | None, kind: Kind, timeout_s: float) -> None:
-        super().__init__(url, token, kind)
-        self._timeout_s = timeout_s
-
     async def warm_up(self) -> None:
         try:
-            async with asyncio.timeout(self._timeout_s):
+            async with asyncio.timeout(WARM_UP_TIMEOUT_S):
                 await super().warm_up()
         except TimeoutError:
-            raise RetryLater(f"/health gave no answer in {self._timeout_s:g} s", kind="timeout") from None
+            raise RetryLater(f"/health gave no answer in {WARM_UP_TIMEOUT_S:g} s", kind="timeout") from None
 
     async def vacancy(self) -> None:
         pass
 
 
-def open_function(config: FunctionSection, kind: Kind, secrets: Secrets, timeout_s: float) -> Function:
+def open_function(config: FunctionSection, kind: Kind, secrets: Secrets) -> Function:
     if config.url is None:
         from orchestrator.dashscope.processors import Processors
 
-        return Processors(config, kind, secrets, timeout_s)
+        return Processors(config, kind, secrets)
     token = config.token_env and secrets.read(config.token_env, needed_by="token_env")
-    return Deployed(config.url, token, kind, timeout_s)
+    return Deployed(config.url, token, kind)

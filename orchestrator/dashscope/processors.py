@@ -30,6 +30,8 @@ from orchestrator.secrets import Secrets
 PROGRAM = Path(__file__).parents[2] / "workers" / "dashscope_processor.py"
 TOKEN_VARIABLE = "ROLLOUT_INSTANCE_TOKEN"
 START_TIMEOUT_S = 600.0  # `setup` may load a model
+# Async code that blocks keeps /health from answering. Its call's own timeout deals with that.
+_SILENCE_S = 3600.0
 _POLL_S = 0.05
 _LAST_WORDS_S = 2.0
 
@@ -43,7 +45,7 @@ def require_sdk() -> None:
 
 
 class Processors(Fleet):
-    def __init__(self, config: FunctionSection, kind: Kind, secrets: Secrets, timeout_s: float) -> None:
+    def __init__(self, config: FunctionSection, kind: Kind, secrets: Secrets) -> None:
         require_sdk()
         if not config.folder.is_dir():
             raise ConfigError(f"the folder of {config.classpath}, {config.folder}, does not exist")
@@ -62,7 +64,7 @@ class Processors(Fleet):
         def connect(url: str) -> Environment:
             return cast(Environment, Instance(url, token, kind))  # a fleet only ever closes its clients
 
-        super().__init__(server, connect, secrets, patience_s=timeout_s, token=token)
+        super().__init__(server, connect, secrets, patience_s=_SILENCE_S, token=token)
         self._scaler = scaler = RuntimeScaler(runtime, lambda replica: _instance(replica).memory_mb)
         self._retired = scaler.retired
         self._classpath = config.classpath

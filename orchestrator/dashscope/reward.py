@@ -25,7 +25,7 @@ class RewardFunction:
         self._config = config
         self._secrets = resources.telemetry.secrets
         kind: wire.Kind = "group_reward" if config.group else "reward"
-        self._function = open_function(config, kind, self._secrets, config.timeout_s)
+        self._function = open_function(config, kind, self._secrets)
         self._stage = resources.telemetry.stage("dashscope_grader", config.label)
         # The deadline is applied in `_try`, after the wait for a local instance.
         limits = config.model_copy(update={"timeout_s": math.inf})

@@ -26,7 +26,7 @@ class RolloutFunction:
     def __init__(self, config: RolloutFunctionConfig, secrets: Secrets) -> None:
         self._model = model_resource(config.model, config.base_url, config.api_key_env, secrets)
         self._sampling = config.sampling
-        self._function = open_function(config, "rollout", secrets, config.timeout_s)
+        self._function = open_function(config, "rollout", secrets)
         self._job = uuid.uuid4().hex
         self._sessions = 0
 

@@ -27,6 +27,9 @@ def offline(service_url, **more):
     theirs = ("FC_", "BAILIAN_", "DASHSCOPE_", "OTEL_")
     kept = {k: v for k, v in os.environ.items() if not (k.startswith(theirs) or k.lower().endswith("_proxy"))}
     return kept | {
+        # Compiling the SDK at every start would be most of these tests' time.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(ROOT / ".peers/dashscope/bytecode"),
         "DASHSCOPE_HTTP_BASE_URL": f"{service_url}/api/v1",
         "DASHSCOPE_API_KEY": KEY,
         "DASHSCOPE_DISABLE_SDK_HEADERS": "1",
