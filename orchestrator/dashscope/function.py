@@ -21,7 +21,7 @@ class Function(Protocol):
     async def warm_up(self) -> None:
         """Raises `RetryLater` while it is down, and `StopRun` if it can never work."""
 
-    async def vacancy(self) -> None:
+    async def vacancy(self, outage_s: float) -> None:
         """Wait until a `call` that is made at once will not raise `Full`."""
 
     async def call(self, body: bytes) -> Any: ...
@@ -41,7 +41,7 @@ class Deployed(Instance):
         except TimeoutError:
             raise RetryLater(f"/health gave no answer in {WARM_UP_TIMEOUT_S:g} s", kind="timeout") from None
 
-    async def vacancy(self) -> None:
+    async def vacancy(self, outage_s: float) -> None:
         pass
 
 

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import importlib.util
 import sys
+import time
 import uuid
 from collections import deque
 from pathlib import Path
@@ -85,14 +86,20 @@ class Processors(Fleet):
                 raise
             raise StopRun(f"{self._classpath} did not start: {self._last_loss}", kind=reason.kind) from None
 
-    async def vacancy(self) -> None:
+    async def vacancy(self, outage_s: float) -> None:
         self._line.append(turn := asyncio.Event())
         try:
             if self._line[0] is not turn:
                 await turn.wait()
+            last_up = time.monotonic()
             while self._emptiest() is None:
                 turn.clear()
-                await self.warm_up()
+                try:
+                    await self.warm_up()
+                    last_up = time.monotonic()
+                except RetryLater as fault:
+                    if time.monotonic() - last_up >= outage_s:
+                        raise StopRun(f"no instance for {outage_s:g} s: {fault}", kind="outage") from None
                 await wait_for_event(turn, _POLL_S)  # a call that ends says so; a new instance does not
         finally:
             self._line.remove(turn)

@@ -29,9 +29,9 @@ class RewardFunction:
         self._stage = resources.telemetry.stage("dashscope_grader", config.label)
         # The deadline is applied in `_try`, after the wait for a local instance.
         limits = config.model_copy(update={"timeout_s": math.inf})
-        self._guard = Guard(
-            limits, Throttle(config, self._stage, resources.concurrency), self._function.warm_up
-        )
+        # Here a restart is no outage: forgiving it would let one call crash instance after instance.
+        probe = self._function.warm_up if config.url else None
+        self._guard = Guard(limits, Throttle(config, self._stage, resources.concurrency), probe)
         resources.breakers.append(self._guard.breaker)
         self._job = uuid.uuid4().hex
         self._warned = False
@@ -61,7 +61,7 @@ class RewardFunction:
         await self._function.aclose()
 
     async def _try(self, body: bytes) -> Any:
-        await self._function.vacancy()
+        await self._function.vacancy(self._config.outage_s)
         try:
             async with asyncio.timeout(self._config.timeout_s):
                 return await self._function.call(body)
