@@ -1,0 +1,68 @@
+"""A tiny trainer: a table of logits learns to add two digits, by policy gradient on batches from `collect`.
+
+Run it with `python examples/train.py`. It needs no model, and takes a few seconds.
+"""
+
+import math
+import random
+import tempfile
+from collections import defaultdict
+
+from orchestrator import Orchestrator
+
+ANSWERS = range(7)
+LEARNING_RATE = 1.0
+
+
+class Table:
+    """The policy: one logit for each prompt and answer."""
+
+    def __init__(self):
+        self.logits = defaultdict(lambda: [0.0] * len(ANSWERS))
+        self.random = random.Random(0)
+
+    def chances(self, prompt):
+        weights = [math.exp(logit) for logit in self.logits[prompt]]
+        return [weight / sum(weights) for weight in weights]
+
+    async def __call__(self, messages):
+        return str(self.random.choices(ANSWERS, self.chances(messages[-1]["content"]))[0])
+
+    def update(self, batch):
+        for group in batch.groups:
+            prompt = group.task.prompt
+            chances = self.chances(prompt)
+            for rollout in group.rollouts:
+                if rollout.advantage is None:  # it failed, and teaches nothing
+                    continue
+                chosen = int(rollout.trajectory.completion)
+                for answer in ANSWERS:
+                    gradient = (answer == chosen) - chances[answer]
+                    self.logits[prompt][answer] += LEARNING_RATE * rollout.advantage * gradient
+
+
+def train(out, steps=30):
+    """Returns the mean reward before and after."""
+    policy = Table()
+    engine = Orchestrator(
+        out=out,
+        tasks=[{"prompt": f"{a} + {b}", "answer": a + b} for a in range(4) for b in range(4)],
+        policy=policy,
+        graders="numeric",
+        rollouts_per_task=8,
+        training={"max_staleness": 1},
+    )
+    with engine:
+        before = engine.evaluate_sync(policy_version=0).stats.mean_reward
+        for step in range(steps):
+            batch = engine.collect_sync(groups=8, policy_version=step)
+            engine.pause_sync()
+            policy.update(batch)
+            engine.resume_sync(policy_version=step + 1)
+            print(f"step {step:2}: mean reward {batch.stats.mean_reward:.2f} over {batch.stats.scored}")
+        return before, engine.evaluate_sync(policy_version=steps).stats.mean_reward
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print("mean reward {:.2f} before, {:.2f} after".format(*train(folder)))
