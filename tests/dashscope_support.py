@@ -1,10 +1,14 @@
-"""A deployed function instance, as far as the wire shows it."""
+"""A deployed function instance, as far as the wire shows it, and our own servers as processes."""
 
+import contextlib
 import inspect
+import re
+import subprocess
+from pathlib import Path
 
 from aiohttp import web
 
-from support import Scripted
+from support import ROLLOUT, ROOT, Scripted
 
 
 class Function(Scripted):
@@ -40,3 +44,21 @@ def scored(value, **metrics):
 
 def group_scored(*values):
     return {"status": "success", "reward": {"rewards": [{"reward_score": value} for value in values]}}
+
+
+@contextlib.contextmanager
+def workers(folder, env):
+    """Runs the manual's `rollout-worker` lines on free ports. Gives each type's URL and process."""
+    page = (ROOT / "docs/dashscope.md").read_text()
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for line in re.findall(r"(?m)^rollout-worker (.*) --port \d+(.*)", page):
+            words = " ".join(line).replace("configs/", f"{ROOT}/configs/").split()
+            command = [Path(ROLLOUT).with_name("rollout-worker"), *words, "--port", "0"]
+            process = subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            started[words[words.index("--type") + 1]] = process
+        lines = {kind: process.stderr.readline() for kind, process in started.items()}
+        assert all(line.startswith("Listening on") for line in lines.values()), lines
+        yield {kind: line.split()[-1] for kind, line in lines.items()}, started

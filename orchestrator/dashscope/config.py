@@ -128,6 +128,11 @@ class RolloutFunctionConfig(EnvironmentSection, FunctionSection):
     brings_its_agent = True
     opens_sockets = True
 
+    def identity(self) -> dict[str, Any]:
+        """A run that timed out can be resumed with more time."""
+        sampling = {key: value for key, value in self.sampling.items() if key != "timeout"}
+        return {**super().identity(), "sampling": sampling}
+
     def build(self, secrets: Secrets) -> Environment:
         from orchestrator.dashscope.rollout import RolloutFunction
 

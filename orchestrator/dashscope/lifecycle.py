@@ -118,6 +118,8 @@ class Lifecycle:
                 except Failed as failure:
                     failures.append(failure)
             self.say(str(function.name), ", ".join(words))
+        for name in sorted(self._state.instances.keys() - self._components.keys()):
+            self.say(name, f"instance {self._state.instances[name].instance_id}, of a function that is gone")
         for name, upload in self._state.datasets.items():
             self.say(name, upload.file_id)
         for job_id in self._state.jobs:
@@ -135,6 +137,8 @@ class Lifecycle:
         return function.instance_id or (loaded.instance_id if loaded else None)
 
     async def address(self, function: JobFunction) -> tuple[str, str]:
+        if function.instance_url and function.instance_token:
+            return function.instance_url.rstrip("/"), function.instance_token
         if (instance_id := self.instance_id(function)) is None:
             raise ConfigError(f"{function.name} has no instance. Start one with `rollout dashscope load`.")
         found = await self._query(instance_id)

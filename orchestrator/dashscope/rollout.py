@@ -1,5 +1,7 @@
 """A rollout function as the environment. It is handed the model and plays the whole episode itself."""
 
+import math
+import time
 import uuid
 from typing import cast
 
@@ -8,8 +10,12 @@ from orchestrator.dashscope import wire
 from orchestrator.dashscope.config import RolloutFunctionConfig
 from orchestrator.dashscope.function import open_function
 from orchestrator.environments.base import Full, Session
+from orchestrator.errors import RetryLater
 from orchestrator.secrets import Secrets
 from orchestrator.types import Trajectory
+
+COOL_DOWN_S = 10.0
+"""How long a function that said it was busy gets no more calls at once than it then held."""
 
 
 def model_resource(model: str, base_url: str, key_variable: str | None, secrets: Secrets) -> dict[str, str]:
@@ -28,11 +34,12 @@ class RolloutFunction:
         self._sampling = config.sampling
         self._function = open_function(config, "rollout", secrets)
         self._job = uuid.uuid4().hex
-        self._sessions = 0
+        self._sessions = self._playing = 0
+        self._held, self._busy_until = 0, -math.inf
 
     async def open(self) -> Session:
         await self._function.warm_up()
-        if self._sessions >= self._function.seats:
+        if self._sessions >= self._seats():
             raise Full("every instance of the rollout function is at its concurrency")
         self._sessions += 1
         return cast(Session, self)
@@ -40,13 +47,26 @@ class RolloutFunction:
     async def play(self, trajectory: Trajectory) -> None:
         ids = wire.metadata(self._job, trajectory.task, uuid.uuid4().hex)
         body = codec.dumps(wire.rollout_input(trajectory.task, self._model, self._sampling, ids))
-        wire.fill(trajectory, wire.read_rollout(await self._function.call(body)), ids)
+        self._playing += 1
+        try:
+            reply = await self._function.call(body)
+        except RetryLater as fault:
+            if not fault.overload:
+                raise
+            self._held, self._busy_until = max(1, self._playing - 1), time.monotonic() + COOL_DOWN_S
+            raise Full(str(fault), after_s=fault.after_s) from None
+        finally:
+            self._playing -= 1
+        wire.fill(trajectory, wire.read_rollout(reply), ids)
 
     async def healthy(self) -> bool:
-        return self._sessions <= self._function.seats
+        return self._sessions <= self._seats()
 
     async def close(self) -> None:
         self._sessions -= 1
 
     async def aclose(self) -> None:
         await self._function.aclose()
+
+    def _seats(self) -> float:
+        return min(self._function.seats, self._held if time.monotonic() < self._busy_until else math.inf)

@@ -73,20 +73,23 @@ async def _verify(cloud: Lifecycle, function: JobFunction, body: Any) -> wire.Ag
             if given is None:
                 cloud.say(name, "healthy, but not called: it needs a model. Give --base-url.")
                 return None
-            check = cloud.sdk.rl.AgenticRLFunctionComponent.verify_function
-            try:
-                async with asyncio.timeout(_TIMEOUT_S + seconds):
-                    reply = await check(given, cloud.instance_id(function), url, token)
-            except Exception as error:
-                # The SDK drops the body of an error reply, which is where the cause is.
+            reply, refusal = None, None
+            if instance_id := cloud.instance_id(function):  # the SDK cannot call a bare URL
+                check = cloud.sdk.rl.AgenticRLFunctionComponent.verify_function
+                try:
+                    reply = await check(given, instance_id, url, token)
+                except Exception as error:
+                    refusal = root_cause(error)
+            if reply is None:  # the SDK drops the body of an error reply, which is where the cause is
                 async with asyncio.timeout(seconds):
-                    _judge(function, body, await instance.call(codec.dumps(body)))
-                raise Failed(root_cause(error)) from None
+                    reply = await instance.call(codec.dumps(body))
         verdict, output = _judge(function, body, codec.loads(codec.dumps(reply)))
     except Fault as fault:
         raise Failed(str(fault)) from None
     except TimeoutError:
         raise Failed("it gave no answer in time") from None
+    if refusal is not None:
+        raise Failed(refusal)
     cloud.say(name, f"ok: {verdict}")
     return output
 

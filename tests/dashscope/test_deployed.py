@@ -9,7 +9,7 @@ from dashscope_support import Function, group_scored, played, scored
 from orchestrator import Orchestrator
 from orchestrator.config.load import load_job
 from orchestrator.errors import ConfigError, StopRun
-from support import adder, in_turn, sums
+from support import adder, in_turn, sums, until
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 KEY = "sk-model-key-0123456789"
@@ -191,3 +191,32 @@ async def test_warm_up_stops_the_run_before_any_rollout(out, kind, token, health
 def test_mistakes_in_a_section_are_named(keys, words):
     with pytest.raises(ConfigError, match=words):
         load_job({"tasks": sums(1), "policy": adder, "graders": {"type": "dashscope", **keys}})
+
+
+async def test_a_busy_rollout_function_gets_fewer_calls_and_no_rollout_fails(out, idle_model):
+    held, refused = [], []
+
+    async def answer(body):
+        if len(held) == 2:
+            refused.append(body)
+            return web.json_response({"detail": "Server is busy"}, status=503)
+        held.append(body)
+        await until(lambda: len(refused) >= 6)
+        held.remove(body)
+        return played(body, reward_score=1)
+
+    async with Function("rollout", answer) as agent:
+        environment = {"type": "dashscope", "url": agent.url, **idle_model}
+        rollouts = await results(
+            out, tasks=sums(8), policy=idle_model, environment=environment, rollout_attempts=1
+        )
+    assert [rollout.reward for rollout in rollouts] == [1] * 8
+
+
+async def test_a_run_resumes_with_a_longer_timeout(out, idle_model):
+    async with Function("rollout", lambda body: played(body, reward_score=1)) as agent:
+        for seconds in (60, 90):
+            assert (
+                len(await play(out, agent, idle_model, timeout_s=seconds, sampling={"timeout": seconds})) == 1
+            )
+    assert len(agent.bodies) == 1

@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 from aiohttp import web
-from peers.dashscope_service import BIN, EXAMPLE, SIGNATURE, TOKEN, Service, offline, rollout
+from peers.dashscope_service import BIN, EXAMPLE, ROOT, SIGNATURE, TOKEN, Service, offline, rollout
 
 from orchestrator import Orchestrator
 from orchestrator.errors import StopRun
@@ -62,7 +62,10 @@ def project(tmp_path):
 def command(project, service):
     """Runs from outside the project, since paths are relative to the job file."""
 
+    manual = (ROOT / "docs/dashscope.md").read_text()
+
     def run(name, *words, status=0, **env):
+        assert f"\nrollout dashscope {name} " in manual
         words = ("dashscope", name, "project/job.yaml", *words)
         return rollout(project.parent, offline(service.url, **env), *words, status=status).said
 
@@ -186,3 +189,11 @@ def test_verify_is_stricter_than_the_sdk(command, project, service):
     assert "KeyError: 'solution'" in said
     assert "marker: FAILED: the function failed: the judge is down" in said
     assert "brevity: FAILED: it gave 1 rewards for 2 outputs" in said
+
+
+def test_verify_sends_a_request_of_ones_own_to_a_bare_url(command, project, instances):
+    function = {"type": "reward", "instance_url": instances["reward"], "instance_token": TOKEN}
+    (project / "job.yaml").write_text(json.dumps({"functions": [function]}))
+    output = {"messages": [{"role": "assistant", "content": "4"}], "rollout_extra": {"solution": "4"}}
+    (project / "request.json").write_text(json.dumps({"agent_output": output}))
+    assert command("verify", "--input", project / "request.json") == "reward-1: ok: reward 0.75\n"
