@@ -44,7 +44,6 @@ class Agents:
         """The last observation of each agent that has acted."""
         self._held: dict[str, float] = {}
         self._done: set[str] = set()
-        self._rewarded = False
 
     @property
     def idle(self) -> bool:
@@ -64,7 +63,7 @@ class Agents:
             self._take(trajectory.turns[-1])
         self._latest |= {name: seen[name] for name in seen if name in self._latest}
         if last:
-            steps.check_rewarded(trajectory, rewarded=self._rewarded)
+            steps.check_rewarded(trajectory)
         self._acting = self._latest if last else {name: seen[name] for name in seen if name not in self._done}
         due = [name for name in self._acting if name in self._latest and self._held.get(name)]
         return self._packed({name: self._held.pop(name) for name in due}) if due else None
@@ -86,6 +85,7 @@ class Agents:
 
     def _take(self, turn: Turn) -> None:
         steps.check_taken(turn)
+        rewards: Mapping[str, Any]
         if not self._cast.several:
             rewards = {} if turn.reward is None else {_ALONE: turn.reward}
         else:
@@ -100,7 +100,6 @@ class Agents:
             self._done |= {name for name, done in dones.items() if done}
         for name, reward in rewards.items():
             self._held[name] = steps.earned(reward, name) + self._held.get(name, 0.0)
-            self._rewarded = True
 
     def _by_agent(self, value: Any, what: str, also: str | None = None) -> Mapping[str, Any]:
         known = self._cast.observations

@@ -81,7 +81,7 @@ class LocalInference:
         if not moves:
             return
         steps.check_taken(trajectory.turns[-1])
-        steps.check_rewarded(trajectory, rewarded=any(turn.reward is not None for turn in trajectory.turns))
+        steps.check_rewarded(trajectory)
         terminated, message = trajectory.stop_reason is StopReason.DONE, steps.shown(trajectory)
         observations, actions, outputs = map(list, zip(*moves, strict=True))
         if message is None and terminated:

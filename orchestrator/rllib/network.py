@@ -20,7 +20,8 @@ _NORM_EPSILON = 0.001
 
 
 def _silu(x: Array) -> Array:
-    return x * (1 + np.tanh(x / 2)) / 2  # the sigmoid, in a form that cannot overflow
+    sigmoid: Array = (1 + np.tanh(x / 2)) / 2  # in a form that cannot overflow
+    return x * sigmoid
 
 
 _ACTIVATIONS: dict[str, Layer] = {

@@ -9,14 +9,6 @@ from orchestrator.config.base import Count, Section, bad_keys, suggest
 
 MAX_ELEMENTS = 2**24
 _SIZE = Annotated[Count, Field(le=MAX_ELEMENTS)]
-_KEYS = {
-    "box": ("shape", "low", "high", "dtype"),
-    "discrete": ("n",),
-    "multi_discrete": ("nvec",),
-    "multi_binary": ("n",),
-    "tuple": ("spaces",),
-    "dict": ("spaces",),
-}
 
 
 class Box(Section):
@@ -90,28 +82,42 @@ def _ordered(low: Any, high: Any) -> bool:
     return all(map(_ordered, lows, [high] * len(lows) if _is_scalar(high) else high))
 
 
-def _as_mapping(value: Any) -> Any:
-    """From Python, a Gymnasium space may stand for its description."""
+_KINDS: dict[str, type[Section]] = {
+    "box": Box,
+    "discrete": Discrete,
+    "multi_discrete": MultiDiscrete,
+    "multi_binary": MultiBinary,
+    "tuple": Tuple,
+    "dict": Dict,
+}
+
+
+def _space(value: Any) -> Any:
+    # Chosen here and not by the union, which would add its tag to the path of every error.
     if isinstance(value, Section):
         return value
-    if isinstance(value, dict):
-        if not isinstance(name := value.get("type"), str) or name not in _KEYS:
-            problem = "it is missing." if name is None else f"unknown space {name!r}."
-            raise bad_keys({"type": f"{problem} {suggest(name or '', _KEYS)}"})
-        return value
-    name = next((name for name in _KEYS if name.replace("_", "") == type(value).__name__.lower()), None)
-    if name is None or not hasattr(value, "contains"):
-        raise ValueError(f"write a mapping with a `type`, one of: {', '.join(_KEYS)}")
-    start = getattr(value, "start", None)
+    settings = value if isinstance(value, dict) else _described(value)
+    if not isinstance(name := settings.get("type"), str) or name not in _KINDS:
+        problem = "it is missing." if name is None else f"unknown space {name!r}."
+        raise bad_keys({"type": f"{problem} {suggest(name or '', _KINDS)}"})
+    return _KINDS[name].model_validate(settings)
+
+
+def _described(space: Any) -> dict[str, Any]:
+    """From Python, a Gymnasium space may stand for its description. Its attributes have our keys' names."""
+    name = next((name for name, kind in _KINDS.items() if kind.__name__ == type(space).__name__), None)
+    if name is None or not hasattr(space, "contains"):
+        raise ValueError(f"write a mapping with a `type`, one of: {', '.join(_KINDS)}")
+    start = getattr(space, "start", None)
     if start is not None and start.any():
         raise ValueError("RLlib's discrete spaces start at 0")
-    found = {key: getattr(value, key) for key in _KEYS[name]}
+    found = {key: getattr(space, key) for key in _KINDS[name].model_fields if key != "type"}
     plain = {key: item.tolist() if hasattr(item, "tolist") else item for key, item in found.items()}
-    return {"type": name, **plain, **({"dtype": str(value.dtype)} if name == "box" else {})}
+    return {"type": name, **plain, **({"dtype": str(space.dtype)} if name == "box" else {})}
 
 
 Space: TypeAlias = Annotated[
     Box | Discrete | MultiDiscrete | MultiBinary | Tuple | Dict,
     Field(discriminator="type"),
-    BeforeValidator(_as_mapping),
+    BeforeValidator(_space),
 ]

@@ -54,10 +54,10 @@ def check_taken(turn: Turn) -> None:
         raise Refused(problem, kind="bad_action")
 
 
-def check_rewarded(trajectory: Trajectory, *, rewarded: bool) -> None:
+def check_rewarded(trajectory: Trajectory) -> None:
     """As for the job's own reward: an episode that ends without any has not earned 0."""
-    if not rewarded and trajectory.stop_reason is StopReason.DONE:
-        advice = "RLlib learns from the steps' rewards, and not from graders."
+    if trajectory.stop_reason is StopReason.DONE and all(turn.reward is None for turn in trajectory.turns):
+        advice = "Set Step.reward: RLlib learns from the steps' rewards, and not from graders."
         raise Refused(f"the episode ended and no step gave a reward. {advice}", kind="no_reward")
 
 
