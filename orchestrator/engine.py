@@ -244,7 +244,8 @@ class Orchestrator:
             if self._job.metrics is not None:
                 from orchestrator.telemetry.metrics import serve
 
-                await stack.enter_async_context(serve(self._job.metrics, self._telemetry))
+                run_name = self.out.resolve().name
+                await stack.enter_async_context(serve(self._job.metrics, self._telemetry, run_name))
             self._opened = (stack.pop_all(), components, ledger)
         return self
 

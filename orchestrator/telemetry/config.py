@@ -12,6 +12,7 @@ class MetricsConfig(Section):
     port: Annotated[int, Field(ge=0, le=65535), NotBoolean] = 9464
     host: str = "127.0.0.1"
     token_env: Variable | None = None
+    linger_s: Annotated[float, Field(ge=0, le=3600), NotBoolean] = 0
 
     @model_validator(mode="after")
     def _guarded(self) -> Self:

@@ -1,0 +1,116 @@
+"""Writes the Grafana dashboards: python dashboards/generate.py [FOLDER]"""
+
+import itertools
+import json
+import string
+import sys
+from pathlib import Path
+from typing import Any
+
+from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as models
+from overview import OVERVIEW
+from panels import Board, Panel
+from stages import STAGES
+
+SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
+TAG = "rollout"
+
+
+def build(board: Board) -> models.Dashboard:
+    others = dashboard.DashboardLink("Dashboards").type(models.DashboardLinkType.DASHBOARDS).tags([TAG])
+    others.build().placement = None  # the builder's default hides the links in a menu
+    built = (
+        dashboard.Dashboard(f"Rollouts: {board.title}")
+        .uid(f"rollout-{board.name}")
+        .tags([TAG])
+        .time("now-1h", "now")
+        .refresh("10s")
+        .tooltip(models.DashboardCursorSync.CROSSHAIR)
+        .link(others.include_vars(True).keep_time(True))
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(_variable("run", "rollout_planned", "The name of the run's folder."))
+        .with_variable(
+            _variable("variant", 'rollout_planned{run=~"$run"}', "Stages are shared, so they ignore this.")
+        )
+    )
+    ids = itertools.count(1)
+    for title, panels in board.rows.items():
+        built.with_row(dashboard.Row(title).id(next(ids)))
+        for panel in panels:
+            built.with_panel(_panel(panel).id(next(ids)))
+    return built.build()
+
+
+def _variable(label: str, selector: str, description: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(label)
+        .label(label.title())
+        .description(description)
+        .datasource(SOURCE)
+        .query(f"label_values({selector}, {label})")
+        .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(models.VariableSort.ALPHABETICAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(models.VariableOption(selected=True, text=["All"], value=["$__all"]))
+    )
+
+
+def _panel(panel: Panel) -> Any:
+    built = _graph() if panel.kind == "graph" else _figures(panel)
+    built.title(panel.title).description(panel.description).unit(panel.unit).datasource(SOURCE)
+    built.span(panel.width).height(8 if panel.kind in ("graph", "bars") else 5)
+    if panel.unit == "bool_yes_no":
+        built.min(0).max(1).decimals(0)
+    for ref, (legend, expression) in zip(string.ascii_uppercase, panel.queries.items(), strict=False):
+        query = prometheus.Dataquery().ref_id(ref).datasource(SOURCE).expr(expression)
+        query.legend_format(f"{{{{run}}}} {legend}".strip())
+        built.with_target(query.range() if panel.kind == "graph" else query.instant())
+    return built
+
+
+def _graph() -> timeseries.Panel:
+    legend = common.VizLegendOptions().show_legend(True).placement(options.LegendPlacement.BOTTOM)
+    tooltip = common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI)
+    return (
+        timeseries.Panel()
+        .legend(legend.display_mode(options.LegendDisplayMode.LIST))
+        .tooltip(tooltip.sort(options.SortOrder.DESCENDING))
+        .fill_opacity(8)
+        .axis_soft_min(0)
+    )
+
+
+def _figures(panel: Panel) -> Any:
+    built: Any
+    if panel.kind == "bars":
+        built = bargauge.Panel().orientation(options.VizOrientation.HORIZONTAL)
+        built.display_mode(options.BarGaugeDisplayMode.BASIC)
+    elif panel.kind == "names":
+        built = stat.Panel().text_mode(options.BigValueTextMode.NAME).no_value("No live run")
+        built.color_mode(options.BigValueColorMode.BACKGROUND).graph_mode(options.BigValueGraphMode.NONE)
+    else:
+        built = stat.Panel().graph_mode(options.BigValueGraphMode.NONE)
+    steps = [models.Threshold(color="blue" if panel.red_from is None else "green")]
+    if panel.red_from is not None:
+        steps.append(models.Threshold(value=panel.red_from, color="red"))
+    return (
+        built.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .color_scheme(dashboard.FieldColor().mode(models.FieldColorModeId.THRESHOLDS))
+        .thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
+    )
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for board in (OVERVIEW, *STAGES):
+        text = json.dumps(build(board), cls=JSONEncoder, indent=2, sort_keys=True)
+        (folder / f"{board.name}.json").write_text(f"{text}\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent / "grafana/dashboards")

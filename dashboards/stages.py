@@ -1,0 +1,297 @@
+"""One dashboard for each part of the pipeline."""
+
+from panels import (
+    FEEDBACK,
+    GRADERS,
+    GRADING,
+    POLICY,
+    SCHEDULER,
+    SESSIONS,
+    Board,
+    Panel,
+    breaker,
+    calls,
+    errors,
+    held_up,
+    latency,
+    load,
+)
+from queries import mean, now, quantile, rate, ratio, recent_reward
+
+_UNIFORM = rate("training_batch_groups_total", where='rewards="uniform"')
+
+RECENT_REWARD = Panel(
+    "Recent reward",
+    "none",
+    "Mean of the rollouts that were just scored. Failures are never counted as rewards.",
+    {"{{variant}}": recent_reward()},
+)
+
+SCHEDULING = {
+    "Scheduler": [
+        Panel(
+            "Slots",
+            "short",
+            "Rollouts in flight, against `concurrency`. If they are equal and no limit binds, raise it.",
+            {
+                "in flight": now("stage_in_flight", where=SCHEDULER),
+                "concurrency": now("stage_capacity", where=SCHEDULER),
+            },
+        ),
+        Panel(
+            "Not yet started",
+            "short",
+            "Planned rollouts that wait for a slot.",
+            {"": now("stage_queued", where=SCHEDULER)},
+        ),
+        latency(SCHEDULER, "Episode duration"),
+    ],
+    "Sessions": [
+        Panel(
+            "Open sessions",
+            "short",
+            "With none idle and rollouts waiting, the environment or `max_sessions` is the limit.",
+            {
+                "{{name}} {{state}}": now("sessions", "name, state"),
+                "{{name}} rollouts waiting": now("stage_queued", "name", 'stage="sessions"'),
+            },
+        ),
+        calls(SESSIONS),
+        latency(SESSIONS),
+        held_up(SESSIONS),
+        errors(SESSIONS),
+        breaker('stage="sessions"'),
+    ],
+    "Ledger and workers": [
+        latency('stage="ledger"', "Commit duration"),
+        load('stage="ledger"', "Rows on their way to disk. At capacity, the disk is the limit.", "Rows"),
+        Panel(
+            "Workers",
+            "short",
+            "Of the process or Ray executor; all are 0 with the local one.",
+            {
+                "wanted": now("workers_wanted"),
+                "alive": now("workers_alive"),
+                "lost so far": now("workers_lost_total"),
+            },
+        ),
+    ],
+    "Coordinator process": [
+        Panel(
+            "Event loop lag",
+            "s",
+            "How late timers fire. It rises when the CPU is full, or when an async plug-in blocks.",
+            {"mean": mean("event_loop_lag_seconds"), "p99": quantile(0.99, "event_loop_lag_seconds")},
+            width=6,
+        ),
+        Panel(
+            "CPU",
+            "percentunit",
+            "Of one core, which is all that the event loop can use. Linux only.",
+            {"": rate("process_cpu_seconds_total")},
+            width=6,
+        ),
+        Panel(
+            "Memory",
+            "bytes",
+            "Resident memory, which should follow the work in flight. Linux only.",
+            {"": now("process_resident_memory_bytes")},
+            width=6,
+        ),
+        Panel(
+            "Open files",
+            "percentunit",
+            "Files and sockets, of the most that the process may open. Linux only.",
+            {"": ratio(now("process_open_fds"), now("process_max_fds"))},
+            width=6,
+        ),
+    ],
+}
+
+INFERENCE = {
+    "Endpoints": [
+        calls(POLICY),
+        latency(POLICY),
+        load(POLICY, "Capacity falls when the server is overloaded, and grows again while it is in use."),
+        held_up(POLICY),
+        errors(POLICY),
+        breaker(POLICY),
+    ],
+    "Tokens": [
+        Panel(
+            "Tokens a second",
+            "short",
+            "As the policy reported them.",
+            {"{{variant}} {{kind}}": rate("tokens_total", "variant, kind")},
+            width=6,
+        ),
+        Panel(
+            "Cost an hour",
+            "none",
+            "At the present pace, in the currency of `prices`. Empty without them.",
+            {"{{variant}}": "3600 * " + rate("cost_total", "variant")},
+            width=6,
+        ),
+        Panel(
+            "Stop reasons",
+            "ops",
+            "Why scored episodes ended. Many that end at a limit mean that the limit shapes the reward.",
+            {"{{variant}} {{reason}}": rate("stop_reasons_total", "variant, reason") + " > 0"},
+            width=6,
+        ),
+        Panel(
+            "Token record events",
+            "short",
+            "Turns so far that split a record, were left out or refused, or came without logprobs.",
+            {"{{event}}": now("token_record_events_total", "event")},
+            width=6,
+        ),
+    ],
+}
+
+GRADES = {
+    "Graders": [
+        calls(GRADERS),
+        latency(GRADERS),
+        load(
+            GRADING, "Calls queued under plain `grading` are rollouts that keep a slot until there is room."
+        ),
+        held_up(GRADING),
+        errors(GRADING),
+        breaker(GRADERS),
+    ],
+    "Rewards": [
+        RECENT_REWARD,
+        Panel(
+            "Running mean",
+            "none",
+            "Over the scored rollouts of the whole run.",
+            {"{{variant}}": now("mean_reward", "variant")},
+        ),
+        Panel(
+            "Reward distribution",
+            "percentunit",
+            "The share of recent rewards at or below 0, 0.5 and 0.999.",
+            {
+                f"{{{{variant}}}} up to {edge}": ratio(
+                    rate("reward_bucket", "variant", f'le="{edge}"'), rate("reward_count", "variant")
+                )
+                for edge in (0.0, 0.5, 0.999)
+            },
+        ),
+    ],
+}
+
+DELIVERY = {
+    "Backlog": [
+        Panel(
+            "Undelivered",
+            "short",
+            "Calls that wait on disk. If this only grows, the sink takes less than the run produces.",
+            {"{{name}}": now("feedback_pending", "name")},
+        ),
+        Panel(
+            "Oldest call",
+            "s",
+            "How long the oldest undelivered call has waited.",
+            {"{{name}}": now("feedback_oldest_age_seconds", "name")},
+        ),
+        Panel(
+            "Dead letters",
+            "short",
+            "Calls refused for good. `rollout feedback list` says why, and `retry` sends them again.",
+            {"{{name}}": now("feedback_dead_letters", "name")},
+        ),
+    ],
+    "Sinks": [
+        calls(FEEDBACK),
+        latency(FEEDBACK),
+        load(FEEDBACK, "Capacity is the sink's `concurrency`. Queued calls wait for a rate or an outage."),
+        held_up(FEEDBACK),
+        errors(FEEDBACK),
+        breaker(FEEDBACK),
+    ],
+}
+
+TRAINING = {
+    "Does the trainer wait?": [
+        Panel(
+            "Batch wait",
+            "s",
+            "How long `collect` took. A higher `training.max_staleness` shortens it.",
+            {
+                "mean": mean("training_batch_wait_seconds"),
+                "p95": quantile(0.95, "training_batch_wait_seconds"),
+            },
+        ),
+        Panel(
+            "Groups for coming batches",
+            "short",
+            "Open groups are being played. If most are ready, the trainer is the slower side.",
+            {"{{state}}": now("training_pending_groups", "state")},
+        ),
+        Panel(
+            "Paused",
+            "bool_yes_no",
+            "The trainer holds model calls back while it updates the weights.",
+            {"": now("training_paused")},
+        ),
+    ],
+    "Staleness": [
+        Panel(
+            "Staleness",
+            "none",
+            "How many versions the rollouts of recent batches were behind the trainer.",
+            {"mean": mean("training_staleness_versions")},
+        ),
+        Panel(
+            "Off-policy share",
+            "percentunit",
+            "Rollouts of recent batches that an older version took part in.",
+            {
+                "": "1 - "
+                + ratio(
+                    rate("training_staleness_versions_bucket", where='le="0.0"'),
+                    rate("training_staleness_versions_count"),
+                )
+            },
+        ),
+        Panel(
+            "Policy version",
+            "none",
+            "The version that the trainer last gave.",
+            {"": now("training_policy_version")},
+        ),
+    ],
+    "Learning signal": [
+        Panel(
+            "Reward",
+            "none",
+            "Of the latest batch, and of all that was just scored, dropped groups and evaluations included.",
+            {"latest batch": now("training_batch_mean_reward"), **RECENT_REWARD.queries},
+        ),
+        Panel(
+            "Uniform groups",
+            "percentunit",
+            "Groups of recent batches whose rewards are all equal, so that every advantage is 0.",
+            {"": ratio(_UNIFORM, rate("training_batch_groups_total"))},
+        ),
+        Panel(
+            "Groups used and dropped",
+            "ops",
+            "Groups handed to the trainer, and those left out of batches, by reason.",
+            {
+                "used": rate("training_batch_groups_total"),
+                "dropped: {{reason}}": rate("training_dropped_groups_total", "reason"),
+            },
+        ),
+    ],
+}
+
+STAGES = [
+    Board("scheduler", "Scheduler and sessions", SCHEDULING),
+    Board("inference", "Inference", INFERENCE),
+    Board("grading", "Grading", GRADES),
+    Board("feedback", "Feedback", DELIVERY),
+    Board("training", "Training", TRAINING),
+]

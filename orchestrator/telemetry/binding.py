@@ -1,0 +1,37 @@
+"""Which limit holds the run back right now."""
+
+from typing import NamedTuple
+
+from orchestrator.telemetry.stats import Stage, Telemetry
+
+_BUSY_LOOP_LAG_S = 0.03
+
+
+class Binding(NamedTuple):
+    stage: Stage
+    limit: str
+
+
+def binding(t: Telemetry) -> Binding:
+    """The limit is one that callers wait for, or `concurrency`, `cpu`, `tail`, `delivery` or `none`."""
+    scheduler = t.stage("scheduler")
+    rolling = t.outcomes.total() < t.planned
+    waits = [
+        (count, limit, stage)
+        for stage in t.stages.values()
+        for limit, count in stage.waiting.items()
+        if count and (stage.stage == "feedback") != rolling  # feedback holds up no rollout
+    ]
+    if waits:
+        # Callers held by a rate or an outage also hold slots, so the queue for slots is the last suspect.
+        count, limit, stage = max(waits, key=lambda wait: (wait[1] != "max_concurrency", wait[0]))
+        if not rolling or count >= scheduler.in_flight / 10 or stage.waiting["max_concurrency"]:
+            return Binding(stage, limit)
+    if not rolling:
+        owed = [name for name, backlog in t.backlogs.items() if backlog.pending]
+        return Binding(t.stage("feedback", owed[0]), "delivery") if owed else Binding(scheduler, "none")
+    if not any(stage.in_flight for stage in t.stages.values()):
+        return Binding(scheduler, "none")  # stopped, or waiting for the trainer
+    if t.recent_lag > _BUSY_LOOP_LAG_S:
+        return Binding(scheduler, "cpu")
+    return Binding(scheduler, "concurrency" if scheduler.queued else "tail")
