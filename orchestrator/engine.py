@@ -237,7 +237,7 @@ class Orchestrator:
             ledger = Ledger(self.out)
             stack.push_async_callback(ledger.aclose)
             components = await stack.enter_async_context(
-                open_components(self._variants, self._telemetry, plays=self._plays)
+                open_components(self._variants, self._telemetry, plays=self._plays, workers=True)
             )
             await ledger.open()
             await self._plan(ledger, components)

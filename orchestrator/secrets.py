@@ -15,6 +15,8 @@ class Secrets:
     def __init__(self) -> None:
         self._in_messages: list[str] = []
         self._in_data: list[bytes] = []
+        self.variables: dict[str, str] = {}
+        """All that were read, for workers to mask too."""
 
     def read(self, variable: str, *, needed_by: str | None = None) -> str | None:
         """The variable's value. If `needed_by` names a config key, an unset variable is an error."""
@@ -29,11 +31,17 @@ class Secrets:
             raise ConfigError(
                 f"{variable} holds a line break or another character that a header cannot carry"
             )
+        self.variables[variable] = value
+        self.hide(value)
+        return value
+
+    def hide(self, value: str) -> None:
+        if value in self._in_messages:
+            return
         if len(value) >= _SHORTEST_IN_MESSAGES:
             self._in_messages.append(value)
         if len(value) >= _SHORTEST_IN_DATA:
             self._in_data.append(value.replace("\\", "\\\\").replace('"', '\\"').encode())
-        return value
 
     def mask(self, text: str) -> str:
         for secret in self._in_messages:

@@ -30,6 +30,7 @@ _LIMITS = {
     "sessions": "environment sessions ({sessions:,} open)",
     "graders": "the graders",
     "paused": "the trainer has paused the policy",
+    "workers": "waiting for a worker",
     "disk": "writing the ledger",
 }
 
@@ -70,6 +71,9 @@ class Progress:
             rows.append(("Reward", f"mean {number(mean)} over {scored:,} scored"))
         if len(t.variants) > 1:
             rows += _variant_rows(list(t.variants.values()))
+        if (workers := t.workers).wanted:
+            lost = f", {workers.lost:,} lost so far" if workers.lost else ""
+            rows.append(("Workers", f"{workers.alive:,} of {workers.wanted:,}{lost}"))
         if t.failures:
             rows.append(("Failed", counted({" ".join(key): n for key, n in t.failures.most_common(5)})))
         for name, backlog in t.backlogs.items():
@@ -146,4 +150,6 @@ def binding_limit(t: Telemetry) -> str:
         return "delivering feedback" if any(b.pending for b in t.backlogs.values()) else "none"
     if t.recent_lag > _BUSY_LOOP_LAG_S:
         return f"this process's CPU (the event loop runs {t.recent_lag * 1000:.0f} ms late)"
+    if t.workers.recent_lag > _BUSY_LOOP_LAG_S:
+        return f"the workers' CPU (their event loops run {t.workers.recent_lag * 1000:.0f} ms late)"
     return f"concurrency ({scheduler.capacity:,})" if scheduler.queued else "the last rollouts"

@@ -11,7 +11,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 from orchestrator.environments.base import Environment, EnvironmentSection, Full, Session
 from orchestrator.errors import Fault, StopRun
@@ -28,6 +28,20 @@ CLOSE_TIMEOUT_S = 5.0
 LONGEST_RETRY_GAP_S = 2.0
 # After a refusal, an opener that has had no answer for this long no longer keeps the next from asking.
 STUCK_AFTER_S = 5.0
+
+
+class Lender(Protocol):
+    """What an episode asks of a `SessionPool`, which may be in another process."""
+
+    name: str
+
+    async def acquire(self) -> Session: ...
+
+    def release(self, session: Session) -> None: ...
+
+    def discard(self, session: Session) -> None: ...
+
+    def reset(self) -> None: ...
 
 
 class SessionPool:

@@ -12,3 +12,6 @@ class Executor(Protocol):
 
         Raises `StopRun` if the task is not to blame. Cancelling the call cancels the episode.
         """
+
+    def forget_faults(self) -> None:
+        """A new invocation tries again what stopped the last."""

@@ -17,6 +17,9 @@ class LocalExecutor:
         self._weights = weights
         self._secrets = secrets
 
+    def forget_faults(self) -> None:
+        pass  # the breakers and pools are the components' own
+
     async def play(self, lane: Lane, assignment: Assignment) -> Record:
         assert lane.player is not None
         task, version, began = decode_task(assignment.task_json), self._weights.version, time.monotonic()

@@ -8,7 +8,7 @@ from orchestrator.errors import Fault, Refused, StopRun
 from orchestrator.policies.base import Episode, EpisodicPolicy, Policy, PolicySection, RemotePolicy, Tools
 from orchestrator.policies.replicas import Replica, Replicas
 from orchestrator.scheduling.guard import Guard
-from orchestrator.scheduling.throttle import Throttle
+from orchestrator.scheduling.throttle import Limiter
 from orchestrator.scheduling.weights import Weights
 from orchestrator.secrets import Secrets
 from orchestrator.types import Message, Reply, text_of
@@ -19,10 +19,10 @@ _FIRST_GUESS = 512
 
 class GuardedPolicy:
     def __init__(
-        self, config: PolicySection, secrets: Secrets, throttle: Throttle, weights: Weights | None = None
+        self, config: PolicySection, secrets: Secrets, throttle: Limiter, weights: Weights | None = None
     ) -> None:
         self.stage = throttle.stage
-        self._token_gate = throttle.tokens
+        self._throttle = throttle
         self._weights = weights or Weights()
         self._policy: Policy
         if servers := config.replicas():
@@ -47,7 +47,7 @@ class GuardedPolicy:
             return self._policy.generate(messages, tools, episode)
 
         estimate = 0.0
-        if self._token_gate is not None:
+        if self._throttle.counts_tokens:
             estimate = sum(len(text_of(m)) for m in messages) / _CHARS_PER_TOKEN + self._reply_tokens
         try:
             reply = await self._guard.call(send, episode.allowance, estimate)
@@ -69,8 +69,8 @@ class GuardedPolicy:
 
     def _settle(self, estimate: float, reply: Reply) -> None:
         written = reply.completion_tokens or len(reply.text) / _CHARS_PER_TOKEN
-        if reply.prompt_tokens and self._token_gate is not None:
-            self._token_gate.give(estimate - reply.prompt_tokens - written)
+        if reply.prompt_tokens:
+            self._throttle.refund(estimate - reply.prompt_tokens - written)
         self._replies += 1
         self._reply_tokens += (written - self._reply_tokens) / min(self._replies, 20)
 

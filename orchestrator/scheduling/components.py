@@ -4,7 +4,6 @@ Variants share whatever they configure alike, so that an endpoint's limits, an e
 grader's processes exist once.
 """
 
-import asyncio
 import contextlib
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -14,14 +13,17 @@ from orchestrator.config.job import JobConfig
 from orchestrator.config.load import Variant
 from orchestrator.environments.base import Environment, TaskSource
 from orchestrator.environments.pool import SessionPool
-from orchestrator.errors import ConfigError, Fault, as_fault
+from orchestrator.errors import ConfigError, Fault
+from orchestrator.executors import shipping
 from orchestrator.executors.base import Executor
+from orchestrator.executors.config import WorkersSection
 from orchestrator.executors.local import LocalExecutor
 from orchestrator.feedback.config import Sink, SinkSection
 from orchestrator.grading.base import GraderSection, Resources
 from orchestrator.grading.stage import Grading
 from orchestrator.policies.guarded import GuardedPolicy
 from orchestrator.scheduling.breaker import Breaker
+from orchestrator.scheduling.closing import close_later
 from orchestrator.scheduling.deadlines import timed
 from orchestrator.scheduling.episode import Player
 from orchestrator.scheduling.lanes import Lane
@@ -29,8 +31,8 @@ from orchestrator.scheduling.throttle import CallLimits, Throttle
 from orchestrator.scheduling.weights import Weights
 from orchestrator.telemetry.stats import Telemetry
 
-CLOSE_TIMEOUT_S = 20.0
 _SPARE_FILES = 128
+_FILES_PER_WORKER = 3
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Components:
     weights: Weights
     sinks: list[tuple[SinkSection, Sink]]
     breakers: list[Breaker]
+    pools: list[SessionPool]
 
     def forget_faults(self) -> None:
         """A new invocation tries again what stopped the last."""
@@ -48,24 +51,34 @@ class Components:
             breaker.reset()
         for lane in self.lanes:
             lane.stopped = lane.tally.stopped = None
-            if lane.player is not None:
-                lane.player.pool.reset()
+        for pool in self.pools:
+            pool.reset()
+        if self.executor is not None:
+            self.executor.forget_faults()
 
 
 @contextlib.asynccontextmanager
 async def open_components(
-    variants: Sequence[Variant], telemetry: Telemetry, *, plays: bool = True
+    variants: Sequence[Variant], telemetry: Telemetry, *, plays: bool = True, workers: bool = False
 ) -> AsyncIterator[Components]:
-    _allow_open_files([variant.job for variant in variants])
+    """Without `workers`, the lanes play in this process whatever the job's executor is."""
+    jobs = [variant.job for variant in variants]
+    remote = jobs[0].executor if plays and isinstance(jobs[0].executor, WorkersSection) else None
+    for job in jobs if remote else ():
+        shipping.check(job)
+    remote = remote if workers else None
+    _allow_open_files(jobs, here=remote is None)
     async with contextlib.AsyncExitStack() as stack:
         builder = _Builder(variants, telemetry, stack)
-        lanes = [await builder.lane(index, plays=plays) for index in range(len(variants))]
+        lanes = [await builder.lane(index, plays=plays and not remote) for index in range(len(variants))]
         sinks: list[tuple[SinkSection, Sink]] = []
         for config in variants[0].job.feedback:
             sinks.append((config, sink := config.build(telemetry.secrets)))
             builder.close_later(config.label, sink.aclose)
-        executor = LocalExecutor(builder.weights, telemetry.secrets) if plays else None
-        yield Components(lanes, executor, builder.weights, sinks, builder.breakers)
+        executor: Executor | None = LocalExecutor(builder.weights, telemetry.secrets) if plays else None
+        if remote is not None:
+            executor = await builder.workers(remote, lanes)
+        yield Components(lanes, executor, builder.weights, sinks, builder.breakers, builder.pools)
 
 
 async def with_listed_tasks(variants: Sequence[Variant], telemetry: Telemetry) -> list[Variant]:
@@ -108,6 +121,40 @@ class _Builder:
             lane.gates = (player.policy.stage, self._telemetry.stage("sessions", player.pool.name))
         return lane
 
+    @property
+    def pools(self) -> list[SessionPool]:
+        return list(self._pools.values())
+
+    async def workers(self, config: WorkersSection, lanes: list[Lane]) -> Executor:
+        """The workers build the policies and environments. Limits and managed servers stay here."""
+        from orchestrator.executors.remote import RemoteExecutor
+        from orchestrator.executors.wire import LanePlan
+
+        plans = []
+        for index, lane in enumerate(lanes):
+            throttle, pool = self._throttle(index), self._first(index, _environment)
+            if borrows := shipping.stays_with_coordinator(lane.job):
+                self._pool(index)
+            plan = LanePlan(
+                name=lane.variant.name,
+                policy=self._first(index, lambda job: job.policy),
+                throttle=lane.endpoint,
+                throttle_name=throttle.stage.name,
+                counts_tokens=throttle.counts_tokens,
+                pool=pool,
+                pool_name=self._label(pool, _environment),
+                borrows=borrows,
+                staged=lane.grading.staged,
+                has_group_graders=lane.grading.has_group_graders,
+            )
+            plans.append(plan)
+            lane.gates = (throttle.stage, self._telemetry.stage("sessions", plan.pool_name))
+        executor = RemoteExecutor(config, lanes, plans, self._throttles, self._pools, self._telemetry)
+        self.weights = executor.weights
+        self._stack.push_async_callback(executor.aclose)
+        await executor.start()
+        return executor
+
     async def listed(self, index: int) -> Variant:
         variant = self._variants[index]
         if not variant.job.tasks.from_environment:
@@ -117,14 +164,7 @@ class _Builder:
         return variant._replace(job=variant.job.model_copy(update={"tasks": self._listed[first].tasks}))
 
     def close_later(self, name: str, aclose: Callable[[], Awaitable[None]]) -> None:
-        async def close() -> None:
-            try:
-                async with asyncio.timeout(CLOSE_TIMEOUT_S):
-                    await aclose()
-            except BaseException as error:
-                self._telemetry.log.warning("did not close cleanly", part=name, error=str(as_fault(error)))
-
-        self._stack.push_async_callback(close)
+        close_later(self._stack, self._telemetry, name, aclose)
 
     def _first(self, index: int, part: Callable[[JobConfig], object]) -> int:
         wanted = part(self._jobs[index])
@@ -207,11 +247,15 @@ async def _with_tasks(job: JobConfig, environment: Environment, telemetry: Telem
     return job.model_copy(update={"tasks": job.tasks.model_copy(update={"rows": rows})})
 
 
-def _allow_open_files(jobs: Sequence[JobConfig]) -> None:
+def _allow_open_files(jobs: Sequence[JobConfig], *, here: bool) -> None:
     """Shells often allow 1,024 open files, and every call in flight needs one."""
     job = jobs[0]
     remote = max((j.policy.type not in ("python", "simulated")) + j.environment.opens_sockets for j in jobs)
-    needed = remote * job.concurrency + sum(sink.concurrency for sink in job.feedback) + _SPARE_FILES
+    needed = sum(sink.concurrency for sink in job.feedback) + _SPARE_FILES
+    if not here and isinstance(job.executor, WorkersSection):  # the workers raise their own limits
+        remote = any(map(shipping.stays_with_coordinator, jobs))
+        needed += _FILES_PER_WORKER * job.executor.workers
+    needed += remote * job.concurrency
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = 2**31 if hard == resource.RLIM_INFINITY else hard
     for wanted in (min(most, 2 * needed), needed):  # plug-ins open files too

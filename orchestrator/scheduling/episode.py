@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from orchestrator import codec
 from orchestrator.config.job import JobConfig
 from orchestrator.environments.base import AgentSession, Session
-from orchestrator.environments.pool import SessionPool
+from orchestrator.environments.pool import Lender
 from orchestrator.errors import Fault, Refused, Replay, StopRun
 from orchestrator.policies import tokens
 from orchestrator.policies.base import Episode
@@ -38,7 +38,7 @@ def _blamed_on_policy(fault: Fault) -> Exception:
 
 class Player:
     def __init__(
-        self, job: JobConfig, policy: GuardedPolicy, pool: SessionPool, telemetry: Telemetry, tally: Tally
+        self, job: JobConfig, policy: GuardedPolicy, pool: Lender, telemetry: Telemetry, tally: Tally
     ) -> None:
         self._job = job
         self.policy = policy

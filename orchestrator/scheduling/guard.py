@@ -4,7 +4,6 @@ Each try spends from the rate limits. A call either returns, raises `StopRun`, o
 that is its own doing; an outage is never charged to it.
 """
 
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ from orchestrator.errors import Fault, RetryLater, StopRun
 from orchestrator.scheduling.breaker import Breaker
 from orchestrator.scheduling.deadlines import Allowance, timed
 from orchestrator.scheduling.retrying import back_off
-from orchestrator.scheduling.throttle import CallLimits, Throttle
+from orchestrator.scheduling.throttle import CallLimits, Limiter
 from orchestrator.scheduling.weights import Weights
 
 T = TypeVar("T")
@@ -28,7 +27,7 @@ class Guard:
     def __init__(
         self,
         limits: CallLimits,
-        throttle: Throttle,
+        throttle: Limiter,
         probe: Callable[[], Awaitable[object]] | None = None,
         weights: Weights | None = None,
     ) -> None:
@@ -43,9 +42,9 @@ class Guard:
         self, send: Callable[[], Awaitable[T]], allowance: Allowance | None = None, tokens: float = 0
     ) -> T:
         """`tokens` is an estimate, to be corrected at the throttle once the true count is known."""
-        breaker, failures, forgiven = self.breaker, 0, 0
+        breaker, throttle, failures, forgiven = self.breaker, self._throttle, 0, 0
         while True:
-            successes, outages = breaker.successes, breaker.outages
+            answers, outages = breaker.successes + throttle.answered_elsewhere, breaker.outages
             try:
                 return await self._try(send, allowance, tokens)
             except StopRun as reason:
@@ -58,7 +57,7 @@ class Guard:
                     if failures + 1 >= self._limits.max_attempts:
                         breaker.trip()  # before giving up, find out whose fault it is
                         await breaker.passable()
-                backpressure = fault.overload and breaker.successes > successes
+                backpressure = fault.overload and breaker.successes + throttle.answered_elsewhere > answers
                 if (backpressure or breaker.outages > outages) and forgiven < MAX_FORGIVEN:
                     forgiven += 1
                 else:
@@ -72,24 +71,22 @@ class Guard:
 
     async def _try(self, send: Callable[[], Awaitable[T]], allowance: Allowance | None, tokens: float) -> T:
         throttle, weights = self._throttle, self._weights
-        await (
-            self.breaker.passable()
-        )  # before taking a slot, which others on this endpoint may be able to use
-        await throttle.slots.acquire()
+        # Before taking a slot, which others on this endpoint may be able to use.
+        await self.breaker.passable()
+        await throttle.acquire(tokens)
         try:
             await self.breaker.passable()
             if throttle.may_delay:
                 await throttle.take_turn(tokens)
             if weights.paused:
                 await weights.passable(self._stage)
-            epoch = throttle.adaptive.epoch
-            throttle.adaptive.sent(throttle.slots.used)
+            epoch = throttle.sent()
             weights.call_began()
             try:
                 result = await timed(send(), self._stage, self._limits.timeout_s, allowance)
             except RetryLater as fault:
                 if fault.overload:
-                    throttle.adaptive.refused(epoch, time.monotonic())
+                    throttle.refused(epoch)
                 raise
             finally:
                 weights.call_ended()
@@ -118,7 +115,8 @@ class Guard:
             raise
 
     def _patience(self, fault: Fault) -> float:
-        unreached = fault.kind == "connection" and not self.breaker.successes
+        answers = self.breaker.successes + self._throttle.answered_elsewhere
+        unreached = fault.kind == "connection" and not answers
         if unreached and "outage_s" not in self._limits.model_fields_set:
             return FIRST_CONTACT_S
         return self._limits.outage_s

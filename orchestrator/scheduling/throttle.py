@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
+from typing import Protocol
 
 from orchestrator.config.base import Count, Positive, Section
 from orchestrator.errors import RetryLater
@@ -25,7 +27,41 @@ class CallLimits(Section):
     )
 
 
+class Limiter(Protocol):
+    """What a guard asks of a `Throttle`, which may be in another process."""
+
+    stage: Stage
+    counts_tokens: bool
+    answered_elsewhere: int
+    """Grows when the endpoint answers another process."""
+
+    @property
+    def may_delay(self) -> bool:
+        """Whether a call that has its slot must still `take_turn`."""
+
+    def acquire(self, tokens: float) -> Awaitable[None]:
+        """A slot, which must be released."""
+
+    async def take_turn(self, tokens: float) -> None: ...
+
+    def sent(self) -> int:
+        """Returns the epoch to give to `refused`."""
+
+    def answered(self) -> None: ...
+
+    def refused(self, epoch: int) -> None:
+        """For overload."""
+
+    def heed(self, fault: RetryLater) -> None: ...
+
+    def refund(self, tokens: float) -> None: ...
+
+    def release(self) -> None: ...
+
+
 class Throttle:
+    answered_elsewhere = 0
+
     def __init__(
         self, limits: CallLimits, stage: Stage, concurrency: int, tokens_per_minute: float | None = None
     ) -> None:
@@ -34,6 +70,7 @@ class Throttle:
         self.slots = Slots(self.adaptive.limit, stage, "max_concurrency")
         self.tokens = self._gate(tokens_per_minute, "tokens_per_minute")
         self._requests = self._gate(limits.requests_per_minute, "requests_per_minute")
+        self.counts_tokens = self.tokens is not None
         self._asked_to_wait = 0
         self._paused_until = 0.0
         stage.capacity = self.adaptive.limit
@@ -41,6 +78,9 @@ class Throttle:
     @property
     def may_delay(self) -> bool:
         return bool(self._paused_until or self._requests or self.tokens)
+
+    def acquire(self, tokens: float) -> Awaitable[None]:
+        return self.slots.acquire()
 
     async def take_turn(self, tokens: float) -> None:
         while True:
@@ -54,6 +94,17 @@ class Throttle:
                 await self._requests.take()
             if not self._paused_until:
                 return
+
+    def sent(self) -> int:
+        self.adaptive.sent(self.slots.used)
+        return self.adaptive.epoch
+
+    def refused(self, epoch: int) -> None:
+        self.adaptive.refused(epoch, time.monotonic())
+
+    def refund(self, tokens: float) -> None:
+        if self.tokens is not None:
+            self.tokens.give(tokens)
 
     def answered(self) -> None:
         self._asked_to_wait = 0

@@ -13,10 +13,20 @@ class Weights:
         self._in_flight = 0
         self._quiet = asyncio.Event()
 
+    def set_version(self, version: int | None) -> None:
+        self.version = version
+
     async def pause(self) -> None:
         """Hold new model calls, and return once none is in flight."""
+        self.hold()
+        await self.quiet()
+
+    def hold(self) -> None:
         self.paused = True
         self._resumed.clear()
+
+    async def quiet(self) -> None:
+        """Until no call is in flight, or the pause is over."""
         while self._in_flight and self.paused:
             self._quiet.clear()
             await self._quiet.wait()

@@ -112,17 +112,19 @@ class Stage:
     @contextlib.contextmanager
     def held_by(self, limit: str) -> Iterator[None]:
         """Count the caller as queued behind `limit`."""
-        self.queued += 1
-        self.waiting[limit] += 1
-        self._waiting_since.setdefault(limit, time.monotonic())
+        self.count_waiting(limit, 1)
         try:
             yield
         finally:
-            self.queued -= 1
-            self.waiting[limit] -= 1
-            if not self.waiting[limit]:
-                waited = time.monotonic() - self._waiting_since.pop(limit)
-                self._throttled[limit] = self._throttled.get(limit, 0.0) + waited
+            self.count_waiting(limit, -1)
+
+    def count_waiting(self, limit: str, change: int) -> None:
+        self.queued += change
+        self.waiting[limit] += change
+        if self.waiting[limit]:
+            self._waiting_since.setdefault(limit, time.monotonic())
+        elif (since := self._waiting_since.pop(limit, None)) is not None:
+            self._throttled[limit] = self._throttled.get(limit, 0.0) + time.monotonic() - since
 
     def throttled(self) -> dict[str, float]:
         """For each limit, the seconds during which it held up at least one caller."""
@@ -131,8 +133,11 @@ class Stage:
             seconds[limit] = seconds.get(limit, 0.0) + now - since
         return seconds
 
+    def label(self, kind: str) -> str:
+        return kind if kind in self.errors or len(self.errors) < MAX_KINDS else "other"
+
     def _kind(self, fault: Fault) -> str:
-        return fault.kind if fault.kind in self.errors or len(self.errors) < MAX_KINDS else "other"
+        return self.label(fault.kind)
 
 
 @dataclass
@@ -162,6 +167,8 @@ class Workers:
     wanted: int = 0
     alive: int = 0
     lost: int = 0
+    recent_lag: float = 0.0
+    """Of their event loops, on average."""
 
 
 class Tally:

@@ -49,8 +49,9 @@ class Phases:
             await self.current.close()
 
     def set_version(self, version: Any) -> int:
-        self._weights.version = self._counts.version = _whole(version, "policy_version", 0, MAX_VERSION)
-        return self._weights.version
+        number = self._counts.version = _whole(version, "policy_version", 0, MAX_VERSION)
+        self._weights.set_version(number)
+        return number
 
     async def pause(self) -> None:
         self._counts.paused = True
