@@ -9,9 +9,10 @@ from orchestrator.config.base import Count, NotBoolean, OneOrMany, Positive, Sec
 from orchestrator.config.spending import Budget, Price
 from orchestrator.environments.config import ChatConfig, EnvironmentConfig
 from orchestrator.executors.config import ExecutorConfig, LocalConfig
-from orchestrator.feedback.config import SinkConfig
+from orchestrator.feedback.config import SageMakerSinkConfig, SinkConfig
 from orchestrator.grading.config import EnvironmentRewardConfig, GraderConfig
 from orchestrator.policies.config import PolicyConfig
+from orchestrator.sagemaker.config import SageMakerConfig
 from orchestrator.tasks.config import NO_TASKS, TasksConfig
 from orchestrator.telemetry.config import MetricsConfig
 from orchestrator.training.config import TrainingConfig
@@ -21,7 +22,7 @@ MAX_CONCURRENCY = 100_000
 MAX_ROLLOUTS_PER_TASK = 100_000
 RUN_WIDE = frozenset(
     {"budget", "concurrency", "executor", "feedback", "grace_s", "max_failure_rate", "metrics", "shard"}
-    | {"sweep", "training", "variants"}
+    | {"sagemaker", "sweep", "training", "variants"}
 )
 """Keys that all variants share."""
 
@@ -41,6 +42,8 @@ def _shard(value: Any) -> Any:
 
 
 class JobConfig(Section):
+    sagemaker: SageMakerConfig | None = None
+    """First, since it is handed on to `policy` and `feedback`."""
     tasks: Annotated[TasksConfig, BeforeValidator(_tasks)] = Field(default_factory=TasksConfig)
     policy: PolicyConfig
     environment: EnvironmentConfig = Field(default_factory=lambda: ChatConfig(type="chat"))
@@ -68,6 +71,38 @@ class JobConfig(Section):
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     executor: ExecutorConfig = Field(default_factory=lambda: LocalConfig(type="local"))
     metrics: MetricsConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sagemaker_is_the_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "sagemaker" not in data:
+            return data
+        policy = data.get("policy") or {}
+        if isinstance(policy, dict) and not policy.keys() & {"type", "target", "base_url"}:
+            policy = {**policy, "type": "sagemaker"}
+        section = {} if data["sagemaker"] is None else data["sagemaker"]
+        return {"feedback": [], **data, "policy": policy, "sagemaker": section}
+
+    @field_validator("policy", "feedback")
+    @classmethod
+    def _with_sagemaker(cls, value: Any, info: ValidationInfo) -> Any:
+        if (shared := info.data.get("sagemaker")) is None:
+            return value
+
+        def filled(section: Any) -> Any:
+            inherits = section.type == "sagemaker" and section.allowed_endpoints is None
+            return section.model_copy(update=dict(shared)) if inherits else section
+
+        if info.field_name == "policy":
+            return filled(value)
+        listed = any(sink.type == "sagemaker" for sink in value)
+        return list(map(filled, value if listed else [*value, SageMakerSinkConfig(type="sagemaker")]))
+
+    @model_validator(mode="after")
+    def _one_rollout_a_trajectory(self) -> Self:
+        if self.rollouts_per_task > 1 and any(p.type == "sagemaker" for p in (self.policy, *self.feedback)):
+            raise bad_keys({"rollouts_per_task": "with SageMaker it must be 1: a task is one trajectory"})
+        return self
 
     @field_validator("graders", "feedback")
     @classmethod

@@ -1,12 +1,14 @@
 """The `feedback` section."""
 
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, runtime_checkable
 
 from pydantic import Field
 
 from orchestrator import plugins
 from orchestrator.config.base import Count, Name, Positive, Section, Target, Url, Variable
 from orchestrator.config.choice import by_type
+from orchestrator.errors import RetryLater
+from orchestrator.sagemaker.config import AllowedEndpoints
 from orchestrator.secrets import Secrets
 from orchestrator.types import Event
 
@@ -21,6 +23,14 @@ class Sink(Protocol):
     async def aclose(self) -> None: ...
 
 
+@runtime_checkable
+class RoutingSink(Sink, Protocol):
+    """Has many receivers and tracks their outages itself, so that one's trouble pauses no other."""
+
+    def put_off(self, event: Event) -> RetryLater | None:
+        """Why the call must not be tried now, and for how long. Otherwise `send` follows."""
+
+
 class SinkSection(Section):
     type: Any
     name: Name | None = None
@@ -32,6 +42,11 @@ class SinkSection(Section):
     @property
     def label(self) -> str:
         return self.name or str(self.type)
+
+    @property
+    def row_columns(self) -> tuple[str, ...]:
+        """For a task without a context, these columns of its row take that place in each event."""
+        return ()
 
     def build(self, secrets: Secrets) -> Sink:
         """Called on the event loop."""
@@ -50,6 +65,22 @@ class WebhookConfig(SinkSection):
         return Webhook(self, secrets)
 
 
+class SageMakerSinkConfig(SinkSection):
+    type: Literal["sagemaker"]
+    allowed_endpoints: AllowedEndpoints | None = None
+
+    @property
+    def row_columns(self) -> tuple[str, ...]:
+        from orchestrator.sagemaker.ticket import ROW_COLUMNS
+
+        return ROW_COLUMNS
+
+    def build(self, secrets: Secrets) -> Sink:
+        from orchestrator.sagemaker.sink import SageMakerSink
+
+        return SageMakerSink(self, secrets)
+
+
 class PythonSinkConfig(SinkSection):
     type: Literal["python"]
     target: Target
@@ -65,5 +96,5 @@ class PythonSinkConfig(SinkSection):
         return PythonSink(self.target, self.args)
 
 
-_Choices = WebhookConfig | PythonSinkConfig
+_Choices = WebhookConfig | SageMakerSinkConfig | PythonSinkConfig
 SinkConfig = Annotated[_Choices, Field(discriminator="type"), by_type("sinks", _Choices)]

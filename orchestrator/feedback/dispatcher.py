@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import structlog
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.feedback.config import Sink, SinkSection
+from orchestrator.feedback.config import RoutingSink, Sink, SinkSection
 from orchestrator.ledger import outbox
 from orchestrator.ledger.outbox import Owed, SinkCounts
 from orchestrator.ledger.records import Ack, Record
@@ -42,6 +42,7 @@ class Dispatcher:
         owed: SinkCounts,
     ) -> None:
         self._sink = sink
+        self._router = sink if isinstance(sink, RoutingSink) else None
         self._config = config
         self._ledger = ledger
         self._writer = writer
@@ -63,7 +64,11 @@ class Dispatcher:
         self._halted = False
 
     def committed(self, records: Sequence[Record]) -> None:
-        self._backlog.pending += sum(record.row.calls_owed for record in records)
+        self.owe(sum(record.row.calls_owed for record in records))
+
+    def owe(self, calls: int) -> None:
+        """Take note of calls that were committed to the outbox."""
+        self._backlog.pending += calls
         self._last_commit = time.monotonic()
         self._wake.set()
 
@@ -91,8 +96,9 @@ class Dispatcher:
             self._wake.clear()
             if self._backlog.pending and self._queue.qsize() < page // 2:
                 # A row stays held until its acknowledgement is committed, so it is never fetched twice.
+                label, columns = self._config.label, self._config.row_columns
                 rows, self._backlog.oldest = await self._ledger.call(
-                    outbox.due, self._ledger.db, self._config.label, time.time(), list(self._held), page
+                    outbox.due, self._ledger.db, label, time.time(), list(self._held), page, columns
                 )
                 for row in rows:
                     self._held.add(row.no)
@@ -105,6 +111,10 @@ class Dispatcher:
             events = row.events(self._ledger.run_id)
             structlog.contextvars.bind_contextvars(rollout_id=events[0].rollout_id)
             sent = row.sent
+            if self._router is not None and (reason := self._router.put_off(events[sent])):
+                due = time.time() + (reason.after_s or 0)
+                self._settle(Ack(row.no, sent, row.tries, due, error=self._telemetry.message(reason)))
+                continue
             try:
                 for event in events[sent:]:
                     await self._send(event)
@@ -166,8 +176,9 @@ class Dispatcher:
         self._stage.retry(fault)
         now, after_s = time.monotonic(), getattr(fault, "after_s", None)
         self._failing_since = self._failing_since or now
-        self._streak += 1
-        self._asked_to_wait += after_s is not None
+        if self._router is None:
+            self._streak += 1
+            self._asked_to_wait += after_s is not None
         # One such answer delays its own call. Two with no success between them are meant for us all.
         if after_s is not None and self._asked_to_wait > 1:
             self._paused_until = max(self._paused_until, now + after_s)

@@ -10,13 +10,15 @@ import msgspec
 from orchestrator import codec
 from orchestrator.errors import ConfigError
 from orchestrator.ledger.files import transaction
-from orchestrator.ledger.records import FINAL, Ack, calls_for
+from orchestrator.ledger.records import FINAL, Ack
 from orchestrator.types import Event, Outcome, rollout_id
 
 NEW_ROW = "(sink, task, variant, sample, attempt, status, reward, turn_rewards, calls, created)"
 # Whoever starts delivery again has had the chance to mend the receiver.
 _DUE_NOW = "UPDATE outbox SET due = 0 WHERE due > 0"
 _JOINED = "outbox CROSS JOIN tasks ON tasks.no = task CROSS JOIN variants ON variants.no = variant"
+_CONTEXT_OR_ROW = """coalesce(context, '' || (
+    SELECT json_group_object(key, value) FROM json_each(body, '$.row') WHERE key IN ({})))"""
 
 
 class Owed(NamedTuple):
@@ -35,6 +37,7 @@ class Owed(NamedTuple):
     reward: str
     turn_rewards: str | None
     context: str | None
+    calls: int
 
     def events(self, run_id: str) -> list[Event]:
         """In the order they must arrive, the first `sent` included."""
@@ -50,7 +53,7 @@ class Owed(NamedTuple):
                 turn_rewards=codec.loads(self.turn_rewards or "null") if name == "reward" else None,
                 context=codec.loads(self.context) if self.context else {},
             )
-            for name in ("completed", "reward")[: calls_for(self.status)]
+            for name in ("completed", "reward")[: self.calls]
         ]
 
 
@@ -102,14 +105,23 @@ def register(db: sqlite3.Connection, names: Sequence[str]) -> None:
 
 
 def due(
-    db: sqlite3.Connection, sink: str, now: float, held: Collection[int], limit: int
+    db: sqlite3.Connection,
+    sink: str,
+    now: float,
+    held: Collection[int],
+    limit: int,
+    columns: Sequence[str] = (),
 ) -> tuple[list[Owed], float | None]:
-    """The oldest rows that may be tried now, except those `held`; and when the oldest live row was made."""
+    """The oldest rows that may be tried now, except those `held`; and when the oldest live row was made.
+
+    For a task without a context, the `columns` of its row stand in.
+    """
+    context = _CONTEXT_OR_ROW.format(",".join(f"'{name}'" for name in columns)) if columns else "context"
     text, oldest = db.execute(
         f"""SELECT json_group_array(json(entry)),
                    (SELECT created FROM outbox WHERE sink = ?1 AND dead = 0 ORDER BY no LIMIT 1)
             FROM (SELECT json_array(outbox.no, sent, tries, task, variant, sample, attempt, tasks.id,
-                                    variants.name, status, reward, turn_rewards, context) AS entry
+                                    variants.name, status, reward, turn_rewards, {context}, calls) AS entry
                   FROM {_JOINED}
                   WHERE sink = ?1 AND dead = 0 AND due <= ?2 AND outbox.no NOT IN ({_numbers(held)})
                   ORDER BY outbox.no LIMIT ?3)""",
@@ -119,7 +131,13 @@ def due(
 
 
 def acknowledge(db: sqlite3.Connection, acks: Sequence[Ack]) -> None:
-    if done := _numbers([ack.no for ack in acks if ack.error is None]):
+    finished = {ack.no for ack in acks if ack.error is None}
+    if single := _numbers([ack.no for ack in acks if ack.error is None and ack.sent == 1]):
+        # A feedback client may have added the reward while the completion was on its way.
+        grown = f"no IN ({single}) AND calls > 1"
+        finished -= {no for (no,) in db.execute(f"SELECT no FROM outbox WHERE {grown}")}
+        db.execute(f"UPDATE outbox SET sent = 1, error = NULL WHERE {grown}")
+    if done := _numbers(finished):
         db.execute(
             f"""UPDATE sinks SET delivered = delivered + (
                     SELECT total(calls) FROM outbox NOT INDEXED WHERE sink = name AND no IN ({done}))"""

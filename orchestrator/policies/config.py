@@ -6,10 +6,11 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from orchestrator.config.base import Target, Url, Variable, bad_keys
+from orchestrator.config.base import Count, Target, Url, Variable, bad_keys
 from orchestrator.config.choice import by_type
 from orchestrator.policies.base import Policy, PolicySection
 from orchestrator.rllib.config import RLlibConfig, RLlinkConfig
+from orchestrator.sagemaker.config import AllowedEndpoints
 from orchestrator.secrets import Secrets
 
 _OURS = {
@@ -119,6 +120,35 @@ class OpenAIConfig(_GivesTokens):
         return (LlamaCppPolicy if self.tokens == "llama.cpp" else OpenAIPolicy)(self, secrets)
 
 
+class SageMakerPolicyConfig(PolicySection):
+    type: Literal["sagemaker"]
+    allowed_endpoints: AllowedEndpoints | None = None
+    sampling: dict[str, Any] = Field(default_factory=dict)
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    stream: bool = False
+    # A probe would count as a turn, so tries alone have to outlast an outage. These take about five minutes.
+    max_attempts: Count = 20
+
+    operational = PolicySection.operational | {"allowed_endpoints", "stream"}
+
+    @field_validator("sampling", "extra_body")
+    @classmethod
+    def _not_ours(cls, body: dict[str, Any]) -> dict[str, Any]:
+        if "model" in body:
+            raise bad_keys({"model": "the trainer chooses the model"})
+        return OpenAIConfig._not_ours(body)
+
+    @field_validator("sampling")
+    @classmethod
+    def _no_near_miss(cls, sampling: dict[str, Any]) -> dict[str, Any]:
+        return OpenAIConfig._no_near_miss(sampling)
+
+    def build(self, secrets: Secrets) -> Policy:
+        from orchestrator.sagemaker.policy import SageMakerPolicy
+
+        return SageMakerPolicy(self, secrets)
+
+
 class PythonPolicyConfig(_GivesTokens):
     type: Literal["python"]
     target: Target
@@ -147,7 +177,14 @@ class SimulatedPolicyConfig(PolicySection):
         return PythonPolicy("orchestrator.testing.model:simulated_policy", {})
 
 
-_Choices = OpenAIConfig | PythonPolicyConfig | SimulatedPolicyConfig | RLlibConfig | RLlinkConfig
+_Choices = (
+    OpenAIConfig
+    | PythonPolicyConfig
+    | SimulatedPolicyConfig
+    | RLlibConfig
+    | RLlinkConfig
+    | SageMakerPolicyConfig
+)
 PolicyConfig = Annotated[
     _Choices, Field(discriminator="type"), by_type("policies", _Choices, default="openai")
 ]

@@ -1,13 +1,13 @@
 """OpenAI-compatible chat completions. A reply that is broken or cut off in transit is never a reply."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from yarl import URL
 
 from orchestrator import codec, net
-from orchestrator.errors import Refused, RetryLater, StopRun
+from orchestrator.errors import Fault, Refused, RetryLater, StopRun
 from orchestrator.policies.base import Episode, Tools
 from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, TOKEN_LIMIT_KEYS, OpenAIConfig
 from orchestrator.policies.openai_errors import classify
@@ -87,10 +87,21 @@ class OpenAIPolicy:
         reply.logprobs = msgspec.convert([entry.get("logprob") for entry in entries], list[float | None])
         return reply
 
-    async def _post(self, url: URL, body: dict[str, Any], read: Callable[[dict[str, Any]], T]) -> T | None:
+    def _classify(self, status: int, headers: Mapping[str, str], body: bytes) -> Fault | None:
+        return classify(status, headers, body, self._config, has_key=self._has_key)
+
+    async def _post(
+        self,
+        url: URL,
+        body: dict[str, Any],
+        read: Callable[[dict[str, Any]], T],
+        own_headers: Mapping[str, str] | None = None,
+    ) -> T | None:
         """None if the prompt does not fit the context."""
         try:
-            async with self._http.post(url, data=codec.dumps(body), allow_redirects=False) as response:
+            async with self._http.post(
+                url, data=codec.dumps(body), headers=own_headers, allow_redirects=False
+            ) as response:
                 status, headers = response.status, response.headers
                 if status != 200:
                     error = await net.read_body(response)
@@ -109,7 +120,7 @@ class OpenAIPolicy:
                 f"{net.origin(self._url)} did not answer with a chat completion ({type(odd).__name__}: {odd})"
             )
             raise RetryLater(message, kind="bad_reply") from None
-        if fault := classify(status, headers, error, self._config, has_key=self._has_key):
+        if fault := self._classify(status, headers, error):
             raise fault
         return None
 

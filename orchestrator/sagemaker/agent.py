@@ -1,0 +1,166 @@
+"""An engine that plays the rollouts that SageMaker pushes.
+
+A request is in the ledger before `accept` returns. A fault that would stop a run only pauses the agent.
+"""
+
+import asyncio
+import random
+import sqlite3
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.config.job import JobConfig
+from orchestrator.config.load import load_variants, read_document
+from orchestrator.engine import Orchestrator
+from orchestrator.errors import ConfigError, Fault, RetryLater
+from orchestrator.ledger import draws
+from orchestrator.ledger.writer import Ledger
+from orchestrator.sagemaker.fairness import FairQueue
+from orchestrator.sagemaker.request import read_request
+from orchestrator.sagemaker.ticket import default_region
+from orchestrator.sagemaker.tokens import Tokens
+from orchestrator.scheduling.components import Components
+from orchestrator.scheduling.gates import cancel_all, wait_for_event
+from orchestrator.scheduling.limits import backoff
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.training.desk import Desk, KeyInUse, key_for
+
+_FORGET_EVERY_S = 5.0
+_DEFAULTS = {
+    # The service has recorded the turns of a broken episode, and would give them the reward of its replay.
+    "rollout_attempts": 1,
+    # One job's failures are no reason to stop playing another's.
+    "max_failure_rate": 1,
+}
+
+
+class _FairDesk(Desk):
+    def __init__(self, components: Components, ledger: Ledger, telemetry: Telemetry) -> None:
+        super().__init__(components, ledger, telemetry)
+        self.queue = FairQueue(self.lanes, components.weights, telemetry)
+
+
+class Agent(Orchestrator):
+    def __init__(self, config: Path, out: Path | None, overrides: Mapping[str, Any]) -> None:
+        keys = {key.partition(".")[0] for key in overrides}
+        implied = {} if "sagemaker" in read_document(config).data else {"sagemaker": {}}
+        first, *others = load_variants(config, {**implied, **overrides})
+        _check(first.job, config, swept=bool(others))
+        unset = {key: value for key, value in _DEFAULTS.items() if key not in first.job.model_fields_set}
+        # `FairQueue` gives one job half of the slots.
+        job = first.job.model_copy(update=unset | {"concurrency": 2 * first.job.concurrency})
+        names_the_sinks = not implied and not keys & {"feedback", "sagemaker"}
+        out = out or Path("runs", config.stem)
+        self._set_up([first._replace(job=job)], out, config if names_the_sinks else None)
+        self._desk: Desk | None = None
+        self._submitting: set[asyncio.Future[None]] = set()
+        self._ending = asyncio.Event()
+        self.trouble: str | None = "starting"
+        """Why no request is taken right now."""
+
+    async def __aenter__(self) -> Self:
+        with closing(Tokens(self._telemetry.secrets)) as tokens:
+            try:
+                await tokens.get(default_region())
+            except Fault as fault:
+                raise ConfigError(self._telemetry.message(fault)) from None
+        await super().__aenter__()
+        try:
+            await self._start_desk()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            if self._desk is not None:
+                await self._desk.close()
+        finally:
+            await super().__aexit__()
+
+    async def accept(self, body: Any) -> bool:
+        """False for a repeat. Raises `BadTicket` or `ConfigError` for a bad request, `RetryLater` if full."""
+        ticket, task = read_request(body, self._job)
+        if (desk := self._desk) is None or self.trouble is not None:
+            raise RetryLater(f"no rollout is taken now: {self.trouble}", after_s=5)
+        self._submitting.add(done := asyncio.get_running_loop().create_future())
+        try:
+            key = key_for("key", f"{ticket.job_arn} {ticket.trajectory_id}")
+            return await desk.submit(key, desk.lanes[0], [task], bounded=True)
+        except KeyInUse:
+            message = (
+                f"the trajectory {ticket.trajectory_id} was accepted with another task or other settings"
+            )
+            raise KeyInUse(f"{message}. That first request stands.") from None
+        finally:
+            self._submitting.remove(done)
+            done.set_result(None)
+
+    async def work(self) -> None:
+        """Returns after `stop`, once what is under way has finished or had `grace_s`."""
+        forgetting, failures = asyncio.create_task(self._forget_for_ever()), 0
+        try:
+            while not self._ending.is_set():
+                finished = self._telemetry.finished_here
+                try:
+                    desk = self._desk if self.trouble is None and self._desk else await self._start_desk()
+                    await asyncio.shield(desk.running)
+                except Fault as fault:
+                    self.trouble = self._telemetry.message(fault)
+                    self._telemetry.log.error("paused; accepted work is kept", error=self.trouble)
+                    failures = 1 if self._telemetry.finished_here > finished else failures + 1
+                    await wait_for_event(self._ending, backoff(failures, random.random))
+            if self._desk is not None:
+                await asyncio.wait([self._desk.running])
+        finally:
+            await cancel_all(forgetting)
+
+    def stop(self) -> None:
+        """On the event loop."""
+        self._ending.set()
+        self.trouble = "stopping"
+        if self._desk is not None:
+            self._desk.run.stop()
+
+    async def _start_desk(self) -> Desk:
+        assert self._opened is not None
+        if self._submitting:  # what they record must be there when the new desk reads the ledger
+            await asyncio.wait(self._submitting)
+        self._desk = await _FairDesk.start(*self._opened[1:], self._telemetry)
+        self.trouble = None
+        if self._ending.is_set():
+            self.stop()
+        return self._desk
+
+    async def _forget_for_ever(self) -> None:
+        assert self._opened is not None
+        ledger, keep = self._opened[2], self._job.training.keep_batches
+        while keep is not None:
+            await asyncio.sleep(_FORGET_EVERY_S)
+            try:
+                await ledger.call(_forget, ledger.db, keep)
+            except Fault as fault:
+                self._telemetry.stage("ledger").note("cannot forget old rollouts", fault)
+
+
+def _forget(db: sqlite3.Connection, keep: int) -> None:
+    """Nobody fetches a result here. What is unfinished or undelivered stays all the same."""
+    db.execute("UPDATE requests SET answered = 1 WHERE NOT answered")
+    draws.answered(db, 0, keep)
+
+
+def _check(job: JobConfig, config: Path, *, swept: bool) -> None:
+    if job.tasks.given:
+        problem = "tasks: the trainer sends the tasks. Keep only the keys that say how to read a row."
+    elif job.policy.type != "sagemaker":
+        problem = "policy: the trainer learns only from calls to its own model. Remove `type` and `base_url`."
+    elif job.environment.brings_its_agent:
+        problem = "environment: this one calls a model itself, so the trainer would see none of its turns."
+    elif swept:
+        problem = "an agent plays one variant. Remove `sweep` and `variants`."
+    else:
+        return
+    raise ConfigError(f"{config}: {problem}")

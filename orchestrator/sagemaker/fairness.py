@@ -1,0 +1,53 @@
+"""Shares the scheduler's slots between training jobs, so that a job that hangs cannot hold them all.
+
+A job starts a rollout only while it holds fewer slots than are free. Alone it gets half of them, and there
+is always room for a newcomer, until jobs are so many that each holds one.
+"""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from orchestrator.ledger.records import Assignment, Row, decode_task
+from orchestrator.scheduling.lanes import Lane
+from orchestrator.scheduling.weights import Weights
+from orchestrator.telemetry.stats import Telemetry
+from orchestrator.training.queue import Draw, DrawQueue
+
+
+class FairQueue(DrawQueue):
+    """Each draw is one rollout, which holds its slot until its outcome is committed."""
+
+    def __init__(self, lanes: Sequence[Lane], weights: Weights, telemetry: Telemetry) -> None:
+        super().__init__(lanes, weights, telemetry)
+        self._slots = lanes[0].job.concurrency
+        self._waiting: dict[str, deque[Draw]] = {}
+        self._started: dict[int, str] = {}
+        self._held: Counter[str] = Counter()
+
+    def enqueue(self, draw: Draw, *, ahead: bool) -> None:
+        if draw.task is not None:
+            job = decode_task(draw.task.json).context.get("metadata", {}).get("job_arn", "")
+            self._waiting.setdefault(job, deque()).append(draw)
+            self._changed()
+
+    def take(self) -> tuple[Lane, Assignment] | None:
+        job = min(self._waiting, key=self._held.__getitem__, default=None)
+        if job is None or self._held[job] >= self._slots - len(self._started):
+            return None
+        waiting = self._waiting.pop(job)  # put back last, so that jobs that hold as many take turns
+        draw = waiting.popleft()
+        if waiting:
+            self._waiting[job] = waiting
+        self._started[draw.no] = job
+        self._held[job] += 1
+        assignment = draw.waiting.popleft()
+        return self.lanes[assignment.key.variant], assignment
+
+    def committed(self, rows: Sequence[Row]) -> None:
+        super().committed(rows)
+        for row in rows:
+            job = self._started.pop(row.task)
+            self._held[job] -= 1
+            if not self._held[job]:
+                del self._held[job]
+        self._changed()
