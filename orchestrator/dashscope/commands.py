@@ -75,7 +75,7 @@ def register(job: Job) -> None:
 
 @app.command()
 def load(job: Job) -> None:
-    """Register the functions, start an instance of each and warm it up."""
+    """Start an instance of each function and warm it up."""
     from orchestrator.dashscope.cloud import perform
 
     perform(job, lambda cloud: cloud.load())
@@ -127,7 +127,7 @@ def upload(job: Job) -> None:
 
 @app.command()
 def submit(job: Job) -> None:
-    """Upload and register what has changed, and start a training job, which is billed."""
+    """Upload what has changed, and start a billed training job."""
     from orchestrator.dashscope.cloud import perform
 
     perform(job, lambda cloud: cloud.submit())

@@ -13,7 +13,7 @@ from typing import Any
 
 from orchestrator.dashscope import datasets, package
 from orchestrator.dashscope.jobfile import JobFile, JobFunction
-from orchestrator.dashscope.masking import hide, hide_variables
+from orchestrator.dashscope.masking import hide_variables
 from orchestrator.dashscope.sdk import Failed, Sdk, doing, job_of, output_of, root_cause
 from orchestrator.dashscope.state import (
     SUFFIX,
@@ -38,7 +38,7 @@ class Lifecycle:
         self._path = path.absolute()
         self._state = read_state(path_for(path))
         for function in job.functions:
-            hide(secrets, function.instance_token or "")
+            secrets.hide(function.instance_token or "")
             hide_variables(secrets, function.runtime.env)
         self.sdk = Sdk(secrets)
         with doing(f"read {path} with the SDK"):
@@ -211,7 +211,7 @@ class Lifecycle:
         try:
             response = await component.load(warmup=True)
         finally:
-            hide(self.secrets, component.instance_token or "")
+            self.secrets.hide(component.instance_token or "")
             if component.instance_id:  # it exists, healthy or not
                 self._state.instances[name] = Loaded(component.instance_id, "")
                 self._save()
@@ -249,7 +249,7 @@ class Lifecycle:
     async def _query(self, instance_id: str) -> Any:
         with doing(f"ask about the instance {instance_id}"):
             found = output_of(await self.sdk.rl.AgenticRLFunctionComponent.query(instance_id))["output"]
-        hide(self.secrets, str(found.get("trigger_token") or ""))
+        self.secrets.hide(str(found.get("trigger_token") or ""))
         return found
 
     def _save(self) -> None:

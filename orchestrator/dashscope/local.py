@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from orchestrator.config.base import Url, Variable
 from orchestrator.dashscope import datasets
 from orchestrator.dashscope.config import Runtime
 from orchestrator.dashscope.jobfile import JobFile, JobFunction, read_job
@@ -33,6 +36,19 @@ class Plan:
     mount: Path | None = None
     max_instances: int = min(4, os.cpu_count() or 1)
     deployed: Mapping[str, Address] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for flag, value, shape in (
+            ("--base-url", self.base_url, Url),
+            ("--api-key-env", self.api_key_env, Variable),
+        ):
+            try:
+                if value:
+                    TypeAdapter(shape).validate_python(value)
+            except ValidationError as error:
+                raise ConfigError(
+                    f"{flag}: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
+                ) from None
 
 
 async def translate(job: JobFile, plan: Plan, out: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A DashScope job file, and the service's replies, hold secrets that are in no variable."""
 
-import os
 import re
 from collections.abc import Mapping
 
@@ -9,21 +8,12 @@ from orchestrator.secrets import MASK, Secrets
 _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password|passwd|credentials?)(_id)?$|(^|_)(ak|sk)$")
 _TOKEN_FIELD = re.compile(r"""(?i)((?:token|api_key|secret)['"]?\s*[:=]\s*['"])[^'"]+""")
 _QUERY = re.compile(r"""(?<=\w)\?[\w%.-]+=[^\s'")]*""")
-_PASSING = "ROLLOUT_DASHSCOPE_SECRET"
-
-
-def hide(secrets: Secrets, value: str) -> None:
-    for line in value.splitlines():
-        if line.isascii() and line.isprintable():
-            os.environ[_PASSING] = line
-            secrets.read(_PASSING)
-            del os.environ[_PASSING]
 
 
 def hide_variables(secrets: Secrets, variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         if _SECRET_NAME.search(name):
-            hide(secrets, value)
+            secrets.hide(value)
 
 
 def scrub(secrets: Secrets, text: str) -> str:

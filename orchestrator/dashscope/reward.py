@@ -1,6 +1,7 @@
 """A reward or group-reward function as a grader."""
 
 import asyncio
+import contextlib
 import math
 import uuid
 from collections.abc import Sequence
@@ -35,6 +36,7 @@ class RewardFunction:
         resources.breakers.append(self._guard.breaker)
         self._job = uuid.uuid4().hex
         self._warned = False
+        self._one_suspect = asyncio.Lock()
 
     async def start(self) -> None:
         """A function that cannot work is found before any model call is paid for."""
@@ -53,12 +55,29 @@ class RewardFunction:
     async def grade_group(self, trajectories: Sequence[Trajectory]) -> list[Score]:
         ids = wire.metadata(self._job, trajectories[0].task, uuid.uuid4().hex)
         body = codec.dumps(wire.reward_input(trajectories, ids, group=self._config.group))
-        reply = await self._guard.call(lambda: self._try(body))
+        reply = await self._call(body)
         return [self._weighed(score) for score in wire.read_scores(reply, group=self._config.group)]
 
     async def aclose(self) -> None:
         await self._guard.aclose()
         await self._function.aclose()
+
+    async def _call(self, body: bytes) -> Any:
+        """A call that hangs or kills a local instance takes its neighbours along, and none can tell which it
+        was. They are tried again one at a time, so that only the culprit runs out of attempts.
+        """
+        suspect = False
+
+        async def send() -> Any:
+            nonlocal suspect
+            try:
+                async with self._one_suspect if suspect else contextlib.nullcontext():
+                    return await self._try(body)
+            except RetryLater as fault:
+                suspect |= self._config.url is None and fault.kind in ("timeout", "crash", "connection")
+                raise
+
+        return await self._guard.call(send)
 
     async def _try(self, body: bytes) -> Any:
         await self._function.vacancy(self._config.outage_s)

@@ -11,7 +11,6 @@ from orchestrator.dashscope import datasets, local, wire
 from orchestrator.dashscope.instance import Instance
 from orchestrator.dashscope.jobfile import JobFunction
 from orchestrator.dashscope.lifecycle import Lifecycle
-from orchestrator.dashscope.masking import hide
 from orchestrator.dashscope.rollout import model_resource
 from orchestrator.dashscope.sdk import Failed, root_cause
 from orchestrator.errors import ConfigError, Fault
@@ -57,7 +56,7 @@ async def verify_with_file(cloud: Lifecycle, function: JobFunction, path: Path) 
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {path} as JSON: {getattr(error, 'strerror', error)}") from None
     with contextlib.suppress(LookupError, TypeError):
-        hide(cloud.secrets, str(body["model_resource"]["api_key"]))
+        cloud.secrets.hide(str(body["model_resource"]["api_key"]))
     await _verify(cloud, function, body)
 
 

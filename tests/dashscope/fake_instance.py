@@ -28,12 +28,17 @@ class Handler(BaseHTTPRequestHandler):
             held = len(holding)
         Path(f"{os.getpid()}.pid").touch()
         if body["ground_truth"] == "crash":
+            while Path("company").exists() and len(holding) < int(Path("company").read_text()):
+                time.sleep(0.02)
+            Path("company").unlink(missing_ok=True)
             print("out of luck", flush=True)
             os._exit(3)
         while body["ground_truth"] == "hang" or (
             body["ground_truth"] == "wait for a second instance" and len(list(Path().glob("*.pid"))) < 2
         ):
             time.sleep(0.02)
+        if body["ground_truth"] == "keep company":
+            time.sleep(60 if Path("company").exists() else 0.05)
         with lock:
             holding.remove(self)
         messages = [{"role": "assistant", "content": os.environ.get("WORD", "")}]

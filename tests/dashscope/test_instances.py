@@ -55,6 +55,15 @@ async def test_an_instance_that_hangs_or_dies_is_replaced(tmp_path, fake_instanc
     assert len(list(tmp_path.glob("*.pid"))) == 3
 
 
+async def test_only_the_call_that_kills_an_instance_runs_out_of_attempts(
+    tmp_path, fake_instances, quick_retries
+):
+    (tmp_path / "company").write_text("4")  # the first crash waits until it can take all four along
+    grader = local(tmp_path, max_attempts=2)
+    rollouts = await run(tmp_path, ["crash", *["keep company"] * 3], policy=adder, graders=grader)
+    assert [rollout.error and rollout.error.kind for rollout in rollouts] == ["crash", None, None, None]
+
+
 async def test_a_class_that_cannot_load_is_a_config_error_without_its_secrets(
     tmp_path, fake_instances, quick_retries
 ):

@@ -184,6 +184,11 @@ async def test_mistakes_are_named(tmp_path, idle_model, job, words):
         await translated(tmp_path, idle_model, **job)
 
 
+def test_a_key_given_in_place_of_its_variable_is_refused_and_not_shown():
+    with pytest.raises(ConfigError, match=r"^--api-key-env: give the name of an environment variable, not"):
+        local.Plan("", api_key_env="sk-hush")
+
+
 def test_a_package_leaves_out_runs_environments_and_what_the_sdk_excludes(tmp_path):
     for name in (
         "a.py",
