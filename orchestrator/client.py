@@ -1,0 +1,363 @@
+"""The client of `rollout serve`. It has the engine's methods, and returns the same types.
+
+Every request is safe to send again, so a broken connection or a restart of the server costs only time.
+"""
+
+import asyncio
+import contextlib
+import io
+import logging
+import random
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from orchestrator import codec, net
+from orchestrator.blocking import LoopThread
+from orchestrator.errors import ConfigError, RetryLater, StopRun
+from orchestrator.scheduling.limits import backoff
+from orchestrator.secrets import Secrets
+from orchestrator.service import wire
+from orchestrator.service.wire import Health
+from orchestrator.tasks.values import BadInput, plain
+from orchestrator.types import Batch, Group, Task
+
+__all__ = ["Client", "Health"]
+
+T = TypeVar("T")
+_TRY_AGAIN = (408, 429, 502, 503, 504)
+# Beyond `wait_s`, before a silent connection is taken for dead. The server may be reading a large batch.
+_SILENCE_S = 120.0
+_LONGEST_BACKOFF_S = 5.0
+_log = logging.getLogger("orchestrator.client")
+
+
+class Client:
+    """Enter it with `async with`, or with `with` for the methods that end in `_sync`.
+
+    `token_env` names the variable that holds the token. A call raises `RetryLater` once the server has been
+    away or full for `patience_s`. No connection stays silent for longer than `wait_s` while work goes on.
+    """
+
+    def __init__(
+        self, url: str, *, token_env: str | None = None, patience_s: float = 300, wait_s: float = wire.WAIT_S
+    ) -> None:
+        self._url = _checked_url(url)
+        if not 0 < wait_s <= wire.MAX_WAIT_S:
+            raise ConfigError(f"wait_s must be above 0 and at most {wire.MAX_WAIT_S}")
+        self._secrets = Secrets()
+        token = self._secrets.read(token_env, needed_by="token_env") if token_env else None
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        self._patience_s, self._wait_s = patience_s, wait_s
+        self._session: aiohttp.ClientSession | None = None
+        self._thread: LoopThread | None = None
+        self._last: tuple[int | None, int] = (None, 0)
+        """The version of the latest batch, and how many batches it has had."""
+
+    async def collect(
+        self,
+        groups: int | None = None,
+        *,
+        policy_version: int,
+        tasks: Iterable[Any] | None = None,
+        step: str | int | None = None,
+        variant: str | None = None,
+        rollouts_per_task: int | None = None,
+    ) -> Batch:
+        """One phase. The default `step` is the engine's, counted here so that asking again is safe."""
+        self._open()
+        async with self._collecting:
+            earlier = self._last[1] if policy_version == self._last[0] else 0
+            batch = await self._call(
+                "collect",
+                Batch,
+                step=f"{policy_version}.{earlier}" if step is None else step,
+                policy_version=policy_version,
+                groups=groups,
+                tasks=_rows(tasks),
+                variant=variant,
+                rollouts_per_task=rollouts_per_task,
+            )
+            self._last = (batch.policy_version, earlier + 1)
+        return batch
+
+    async def evaluate(
+        self, variant: str | None = None, *, policy_version: int, tasks: Iterable[Any] | None = None
+    ) -> Batch:
+        return await self._call(
+            "evaluate", Batch, variant=variant, policy_version=policy_version, tasks=_rows(tasks)
+        )
+
+    async def submit(
+        self,
+        tasks: Iterable[Any],
+        *,
+        key: str,
+        variant: str | None = None,
+        rollouts_per_task: int | None = None,
+    ) -> bool:
+        """False if the server already had them, as it may after a retry. Waits while the backlog is full."""
+        fields = {"key": key, "variant": variant, "rollouts_per_task": rollouts_per_task}
+        return (await self._call("submit", wire.Submitted, tasks=_rows(tasks), **fields)).new
+
+    async def result(self, key: str) -> Batch:
+        return await self._call("result", Batch, key=key)
+
+    async def stream_result(self, key: str) -> AsyncGenerator[tuple[int, Group], None]:
+        """Each group of a submission once, as it finishes, with the index of its task."""
+        seen: list[int] = []
+        retries = _Retries(self._patience_s)
+        while True:
+            try:
+                async with self._request("v1/stream", codec.dumps(wire.Stream(key, seen))) as response:
+                    async for text in _lines(response):
+                        retries.reset()
+                        line = self._decoded(text, wire.Line) if text else None
+                        if isinstance(line, wire.Ended):
+                            return
+                        if isinstance(line, wire.Broken):
+                            raise self._error(line.status, {}, codec.dumps(wire.Refusal(line.error)))
+                        if line is not None:
+                            seen.append(line.index)
+                            yield line.index, line.group
+                raise RetryLater(f"the stream from {net.origin(self._url)} broke off", kind="connection")
+            except RetryLater as fault:
+                await retries.wait(fault)
+
+    async def withdraw(self, key: str) -> int:
+        return (await self._call("withdraw", wire.Withdrawn, key=key)).groups
+
+    async def cancel(self, rollout_id: str) -> bool:
+        return (await self._call("cancel", wire.Cancelled, rollout_id=rollout_id)).cancelled
+
+    async def set_version(self, policy_version: int) -> None:
+        """State the version that turns record from now on, without lifting a pause."""
+        await self._call("set_version", Health, policy_version=policy_version)
+
+    async def pause(self) -> None:
+        await self._call("pause", Health)
+
+    async def resume(self, policy_version: int | None = None) -> None:
+        await self._call("resume", Health, policy_version=policy_version)
+
+    async def health(self) -> Health:
+        """Asks once, and raises `RetryLater` if the server cannot be reached."""
+        async with self._request("health", None, also=503) as response:
+            body = await response.read()
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(body, type=Health)
+        raise self._error(response.status, response.headers, body)
+
+    def collect_sync(
+        self,
+        groups: int | None = None,
+        *,
+        policy_version: int,
+        tasks: Iterable[Any] | None = None,
+        step: str | int | None = None,
+        variant: str | None = None,
+        rollouts_per_task: int | None = None,
+    ) -> Batch:
+        own: dict[str, Any] = {"tasks": tasks, "variant": variant, "rollouts_per_task": rollouts_per_task}
+        return self._wait_for(self.collect(groups, policy_version=policy_version, step=step, **own))
+
+    def evaluate_sync(
+        self, variant: str | None = None, *, policy_version: int, tasks: Iterable[Any] | None = None
+    ) -> Batch:
+        return self._wait_for(self.evaluate(variant, policy_version=policy_version, tasks=tasks))
+
+    def submit_sync(
+        self,
+        tasks: Iterable[Any],
+        *,
+        key: str,
+        variant: str | None = None,
+        rollouts_per_task: int | None = None,
+    ) -> bool:
+        return self._wait_for(
+            self.submit(tasks, key=key, variant=variant, rollouts_per_task=rollouts_per_task)
+        )
+
+    def result_sync(self, key: str) -> Batch:
+        return self._wait_for(self.result(key))
+
+    def stream_result_sync(self, key: str) -> Iterator[tuple[int, Group]]:
+        return self._blocking().iterate(self.stream_result(key))
+
+    def withdraw_sync(self, key: str) -> int:
+        return self._wait_for(self.withdraw(key))
+
+    def cancel_sync(self, rollout_id: str) -> bool:
+        return self._wait_for(self.cancel(rollout_id))
+
+    def set_version_sync(self, policy_version: int) -> None:
+        self._wait_for(self.set_version(policy_version))
+
+    def pause_sync(self) -> None:
+        self._wait_for(self.pause())
+
+    def resume_sync(self, policy_version: int | None = None) -> None:
+        self._wait_for(self.resume(policy_version))
+
+    def health_sync(self) -> Health:
+        return self._wait_for(self.health())
+
+    async def __aenter__(self) -> Self:
+        if self._session is not None:
+            raise RuntimeError("this Client is already open")
+        self._session = net.client(str(self._url), self._headers)
+        self._collecting = asyncio.Lock()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            thread = stack.enter_context(contextlib.closing(LoopThread()))
+            thread.call(self.__aenter__())
+            stack.pop_all()
+        self._thread = thread
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            with contextlib.closing(thread):
+                thread.call(self.__aexit__())
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            raise RuntimeError("open the Client first: `async with client:`, or `with client:`")
+        return self._session
+
+    def _blocking(self) -> LoopThread:
+        if self._thread is None:
+            raise RuntimeError("open the Client first: `with client:`")
+        return self._thread
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._thread is None:
+            work.close()
+        return self._blocking().call(work)
+
+    async def _call(self, name: str, kind: type[T], **fields: Any) -> T:
+        body, retries = codec.dumps(fields), _Retries(self._patience_s)
+        if len(body) > wire.MAX_BODY_BYTES:
+            limit = f"{wire.MAX_BODY_BYTES // 2**20} MiB"
+            raise ConfigError(f"the request is larger than {limit}. Send fewer tasks at a time.")
+        while True:
+            try:
+                async with self._request(f"v1/{name}", body, also=202) as response:
+                    answer = await response.read()
+            except RetryLater as fault:
+                await retries.wait(fault)
+                continue
+            if response.status == 200:
+                decoded: T = self._decoded(answer, kind)
+                return decoded
+            self._decoded(answer, wire.Pending)
+            retries.reset()
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, path: str, body: bytes | None, also: int = 200
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        timeout = aiohttp.ClientTimeout(
+            sock_connect=net.CONNECT_TIMEOUT_S, sock_read=self._wait_s + _SILENCE_S
+        )
+        try:
+            async with self._open().request(
+                "GET" if body is None else "POST",
+                self._url / path,
+                params={"wait_s": self._wait_s},
+                data=None if body is None else io.BytesIO(body),
+                timeout=timeout,
+                allow_redirects=False,
+            ) as response:
+                if response.status not in (200, also):
+                    raise self._error(response.status, response.headers, await net.read_body(response))
+                yield response
+        except net.TRANSPORT_ERRORS as error:
+            raise net.transport_fault(error, self._url) from None
+
+    def _error(self, status: int, headers: Mapping[str, str], body: bytes) -> Exception:
+        error = net.error_body(body)
+        error["message"] = self._secrets.mask(error["message"])
+        kind, line = error.get("kind"), net.status_line(status, self._url, error)
+        if status in _TRY_AGAIN:
+            return RetryLater(line, kind=kind, after_s=net.retry_after(headers))
+        if status == 424 or status >= 500:
+            return StopRun(error["message"] if status == 424 else line, kind=kind)
+        if status == 401:
+            return ConfigError(f"{net.origin(self._url)} wants its token. Name its variable with token_env.")
+        return ConfigError(error["message"] if status in (400, 409) else line)
+
+    def _decoded(self, body: bytes, kind: Any) -> Any:
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            where = net.origin(self._url)
+            raise ConfigError(f"{where} did not answer as `rollout serve` does: {error}") from None
+
+
+class _Retries:
+    """Patience is for one unbroken row of failures, so a phase may take as long as it likes."""
+
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self.reset()
+
+    def reset(self) -> None:
+        self._failures, self._give_up_at = 0, 0.0
+
+    async def wait(self, fault: RetryLater) -> None:
+        if not self._failures:
+            self._give_up_at = time.monotonic() + self._patience_s
+        if (left := self._give_up_at - time.monotonic()) <= 0:
+            raise fault
+        if not self._failures:
+            _log.warning("%s. Trying again for up to %g s.", fault, self._patience_s)
+        self._failures += 1
+        seconds = backoff(self._failures, random.random, _LONGEST_BACKOFF_S)
+        await asyncio.sleep(min(left, max(seconds, fault.after_s or 0)))
+
+
+def _checked_url(text: str) -> URL:
+    with contextlib.suppress(ValueError, TypeError):
+        if (url := URL(text)).scheme in ("http", "https") and url.host:
+            return url
+    raise ConfigError("give the URL that `rollout serve` printed, such as http://127.0.0.1:8700")
+
+
+def _rows(tasks: Iterable[Any] | None) -> list[Any] | None:
+    if tasks is None:
+        return None
+    if isinstance(tasks, str | bytes | Mapping):
+        raise ConfigError('give a list of rows, such as [{"prompt": ..., "answer": ...}]')
+    rows: list[Any] = []
+    try:
+        for row in tasks:
+            ready = isinstance(row, Task)
+            rows.append({wire.READY_TASK: plain(msgspec.structs.asdict(row))} if ready else plain(row))
+    except BadInput as error:
+        raise ConfigError(f"tasks.rows[{len(rows)}]: {error}") from None
+    return rows
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Whole lines of any length. aiohttp's own refuses long ones."""
+    held: list[bytes] = []
+    async for chunk in response.content.iter_any():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield b"".join([*held, end])
+            held = []
+        held.append(rest)

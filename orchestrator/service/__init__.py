@@ -1,0 +1,1 @@
+"""An engine over HTTP, for trainers in other processes."""
