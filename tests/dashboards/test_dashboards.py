@@ -94,7 +94,8 @@ def test_every_name_in_a_query_or_rule_is_exported(exported):
             assert found or (name.startswith("process_") and sys.platform != "linux"), name
             known.update(*found or [["run"]])
             for label, operator, value in matchers if found else ():
-                values = {labels[label] for labels in found}
+                assert label in found[0], expression
+                values = {sample.labels.get(label) for sample in exported.samples}
                 if label not in ("run", "variant", "name"):
                     choices = set(value.split("|") if operator == "=~" else [value])
                     assert choices - {"judge", ".+_grader"} <= values, expression
