@@ -25,6 +25,10 @@ BACKLOG_BATCHES = 4
 # The server's time to read a message grows with the square of its size.
 MESSAGE_BYTES = 8 * 2**20
 FIRST_POLL_S, LONGEST_POLL_S = 0.02, 0.5
+# A server that has a client lets another connect, and never answers it. That should not take long to say.
+GREETING_S = 30.0
+
+_PING = frames.frame("PING")
 
 
 class Link:
@@ -151,8 +155,7 @@ class Link:
         return True
 
     async def _send_batch(self) -> None:
-        ping = frames.frame("PING")
-        await self._ask(ping, "PONG")  # finding the connection dead now costs no episode
+        await self._ask(_PING, "PONG")  # finding the connection dead now costs no episode
         left = len(self._unsent)
         while left:
             episodes, size = list[msgspec.Raw](), 0
@@ -164,7 +167,7 @@ class Link:
             self._sending = True
             try:
                 # Episodes get no answer. That a later message gets one shows that they were read.
-                await self._ask(frames.frame("EPISODES", episodes=episodes) + ping, "PONG")
+                await self._ask(frames.frame("EPISODES", episodes=episodes) + _PING, "PONG")
             except BaseException:
                 self._note_lost(len(episodes), "were not acknowledged, and are not sent again")
                 raise
@@ -173,10 +176,16 @@ class Link:
 
     async def _ask(self, request: bytes, answer: str) -> dict[str, Any]:
         config = self._config
-        deadline = asyncio.timeout(config.timeout_s)
+        if self._streams is None:
+            self._streams = await streams.connect(config.host, config.port)
+            await self._exchange(_PING, "PONG", min(config.timeout_s, GREETING_S))
+        return await self._exchange(request, answer, config.timeout_s)
+
+    async def _exchange(self, request: bytes, answer: str, timeout_s: float) -> dict[str, Any]:
+        assert self._streams is not None
+        reader, writer = self._streams
+        deadline = asyncio.timeout(timeout_s)
         try:
-            self._streams = self._streams or await streams.connect(config.host, config.port)
-            reader, writer = self._streams
             async with deadline:
                 if writer.is_closing():
                     raise ConnectionResetError
@@ -185,7 +194,7 @@ class Link:
         except BaseException as error:
             self._disconnect()  # answers carry no id, so a late one would be taken for the next
             if deadline.expired():
-                problem = f"no answer from {self.name} within timeout_s. It serves one client at a time"
+                problem = f"no answer from {self.name} within {timeout_s:g} s. It serves one client at a time"
                 raise RetryLater(problem, kind="timeout") from None
             if isinstance(error, OSError | EOFError):
                 raise RetryLater(f"the connection to {self.name} broke", kind="connection") from None

@@ -121,12 +121,12 @@ async def test_weights_are_refreshed_when_a_new_policy_version_is_stated_and_not
         assert await act() == (0, 0)
         stated.version = 7
         assert await act() == await act() == (1, 7)
-    assert trainer.messages == ["GET_STATE"] * 2
+    assert trainer.messages == ["PING", "GET_STATE", "GET_STATE"]
 
 
 async def test_with_training_off_nothing_is_reported(trainer, out):
     rollouts = await play(out, trainer.policy(training=False, batch_steps=1), rollouts=3)
-    assert trainer.messages == ["GET_STATE"] and [rollout.reward for rollout in rollouts] == [2.5] * 3
+    assert trainer.messages == ["PING", "GET_STATE"] and [rollout.reward for rollout in rollouts] == [2.5] * 3
 
 
 async def test_a_function_stands_in_for_the_network(trainer, out):
@@ -196,7 +196,13 @@ def test_lengths_that_disagree_are_never_encoded():
 async def test_a_batch_is_sent_again_only_if_none_of_it_had_left(trainer, out, caplog, breaks_at, warned):
     trainer.batch_steps = 3
     left = [b""]
-    trainer.meddle = lambda message: left.pop() if left and message["type"] == breaks_at else None
+
+    def hang_up_once(message):
+        return (
+            left.pop() if left and message["type"] == breaks_at and "GET_STATE" in trainer.messages else None
+        )
+
+    trainer.meddle = hang_up_once
     rollouts = await play(out, trainer.policy(batch_steps=3), rollouts=3, concurrency=1)
     assert len(trainer.episodes) == 3 and [rollout.reward for rollout in rollouts] == [2.5] * 3
     assert ("were not acknowledged" in caplog.text) == warned
@@ -214,14 +220,15 @@ async def test_episodes_that_cannot_be_sent_at_the_end_are_counted(trainer, out,
 async def test_a_trainer_that_wants_a_larger_batch_stops_the_run(trainer, out):
     trainer.batch_steps = 100
     with pytest.raises(StopRun, match=r"batch_steps \(3\) to its train_batch_size_per_learner"):
-        await play(out, trainer.policy(batch_steps=3, timeout_s=0.5), rollouts=3, concurrency=1)
-    assert [rollout.reward for rollout in read_rollouts(out)] == [2.5]
+        await play(out, trainer.policy(batch_steps=3, timeout_s=0.5), rollouts=20, concurrency=1)
+    assert {rollout.reward for rollout in read_rollouts(out)} == {2.5}
 
 
-async def test_a_silent_server_is_an_outage(trainer, out):
+async def test_a_server_that_is_busy_with_another_client_is_an_outage(trainer, out, monkeypatch):
+    monkeypatch.setattr("orchestrator.rllib.link.GREETING_S", 0.02)
     trainer.meddle = lambda message: asyncio.Event().wait()
-    with pytest.raises(StopRun, match="no answer"):
-        await play(out, trainer.policy(timeout_s=0.02, outage_s=0.02, max_attempts=1))
+    with pytest.raises(StopRun, match="one client at a time"):
+        await play(out, trainer.policy(outage_s=0.02, max_attempts=1))
     assert list(read_rollouts(out)) == []
 
 
@@ -239,7 +246,7 @@ async def test_a_silent_server_is_an_outage(trainer, out):
     ids=range(7),
 )
 async def test_a_server_that_is_not_rllink_stops_the_run(trainer, out, answer, words):
-    trainer.meddle = lambda message: answer
+    trainer.meddle = lambda message: answer if message["type"] == "GET_STATE" else None
     with pytest.raises(StopRun, match=words):
         await play(out, trainer.policy())
 
