@@ -29,6 +29,8 @@ DOWN_AFTER = 5
 LONGEST_PROBE_GAP_S = 5.0
 _PAGE = 256
 _POLL_S = 0.2  # for rows whose backoff has passed
+# For each waiting call. A long backlog that came due again at once would starve the rows behind it.
+_PUT_OFF_S = 0.001
 
 
 class Dispatcher:
@@ -112,7 +114,7 @@ class Dispatcher:
             structlog.contextvars.bind_contextvars(rollout_id=events[0].rollout_id)
             sent = row.sent
             if self._router is not None and (reason := self._router.put_off(events[sent])):
-                due = time.time() + (reason.after_s or 0)
+                due = time.time() + max(reason.after_s or 0, self._backlog.pending * _PUT_OFF_S)
                 self._settle(Ack(row.no, sent, row.tries, due, error=self._telemetry.message(reason)))
                 continue
             try:

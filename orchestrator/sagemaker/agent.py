@@ -106,7 +106,8 @@ class Agent(Orchestrator):
             while not self._ending.is_set():
                 finished = self._telemetry.finished_here
                 try:
-                    desk = self._desk if self.trouble is None and self._desk else await self._start_desk()
+                    if (desk := self._desk) is None or desk.running.done():
+                        desk = await self._start_desk()
                     await asyncio.shield(desk.running)
                 except Fault as fault:
                     self.trouble = self._telemetry.message(fault)

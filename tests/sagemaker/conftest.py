@@ -1,0 +1,1 @@
+from sagemaker_support import aws, runtime  # noqa: F401
