@@ -2,13 +2,15 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import msgspec
 
 from orchestrator import codec
+from orchestrator.analysis.runs import Run, Variant
 from orchestrator.errors import ConfigError
+from orchestrator.ledger import reader
 from orchestrator.types import Rollout
 
 # Tables have the same columns and types whatever the run holds. Nested values are JSON text.
@@ -27,18 +29,35 @@ _COLUMNS = {
     "earlier_scores": "json",
     "prompt_tokens": "int64",
     "completion_tokens": "int64",
+    "cost": "float64",
+    "policy_version": "int64",
     "seconds": "float64",
+    "policy_s": "float64",
+    "environment_s": "float64",
+    "grading_s": "float64",
+    "finished": "float64",
     "messages": "json",
     "turns": "json",
     "tools": "json",
     "state": "json",
+    "tokens": "json",
     "task": "json",
+    "settings": "json",
 }
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _ROW_GROUP_CHARS = 16 * 2**20
+Row = dict[str, Any]
 
 
-def as_row(rollout: Rollout) -> dict[str, Any]:
+def rows_of(run: Run) -> Iterator[Row]:
+    for part in run.parts:
+        for rollout, usage in reader.with_usage(part.db):
+            # A live run may have gained a variant since the export began.
+            if variant := part.variants.get(rollout.variant):
+                yield _row(rollout, usage, variant)
+
+
+def _row(rollout: Rollout, usage: reader.Usage, variant: Variant) -> Row:
     trajectory = rollout.trajectory
     turns = trajectory.turns if trajectory else []
     return {
@@ -54,47 +73,55 @@ def as_row(rollout: Rollout) -> dict[str, Any]:
         "completion": trajectory.completion if trajectory else None,
         "scores": {name: msgspec.structs.asdict(score) for name, score in rollout.scores.items()},
         "earlier_scores": rollout.earlier,
-        "prompt_tokens": sum(turn.prompt_tokens for turn in turns),
-        "completion_tokens": sum(turn.completion_tokens for turn in turns),
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cost": variant.cost(usage.prompt_tokens, usage.completion_tokens),
+        "policy_version": rollout.policy_version,
         "seconds": rollout.seconds,
+        "policy_s": usage.policy_s,
+        "environment_s": usage.environment_s,
+        "grading_s": usage.grading_s,
+        "finished": usage.finished,
         "messages": trajectory.messages if trajectory else [],
         "turns": [msgspec.structs.asdict(turn) for turn in turns],
         "tools": trajectory.tools if trajectory else [],
         "state": trajectory.state if trajectory else None,
+        "tokens": trajectory.tokens if trajectory else [],
         "task": rollout.task.row,
+        "settings": variant.settings,
     }
 
 
-def _flat(rollout: Rollout) -> dict[str, Any]:
+def _flat(row: Row) -> Row:
     return {
         name: codec.dumps(value).decode() if _COLUMNS[name] == "json" and value is not None else value
-        for name, value in as_row(rollout).items()
+        for name, value in row.items()
     }
 
 
-def write_jsonl(rollouts: Iterable[Rollout], out: BinaryIO) -> None:
-    for rollout in rollouts:
-        line = codec.dumps(as_row(rollout))
+def write_jsonl(rows: Iterable[Row], out: BinaryIO) -> None:
+    for row in rows:
+        line = codec.dumps(row)
         if not line.isascii():  # str.splitlines and some editors break lines at these
             for separator in "\x85\u2028\u2029":
                 line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
         out.write(line + b"\n")
 
 
-def write_csv(rollouts: Iterable[Rollout], out: BinaryIO) -> None:
+def write_csv(rows: Iterable[Row], out: BinaryIO) -> None:
     text = io.TextIOWrapper(out, encoding="utf-8", newline="")
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
-    for rollout in rollouts:
+    for row in rows:
         writer.writerow(
             # A spreadsheet would run such a cell as a formula.
             f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
-            for cell in _flat(rollout).values()
+            for cell in _flat(row).values()
         )
     text.detach()
 
 
-def write_parquet(rollouts: Iterable[Rollout], out: BinaryIO) -> None:
+def write_parquet(rows: Iterable[Row], out: BinaryIO) -> None:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -102,18 +129,18 @@ def write_parquet(rollouts: Iterable[Rollout], out: BinaryIO) -> None:
         raise ConfigError("Parquet needs pyarrow. Run: pip install pyarrow") from None
     schema = pyarrow.schema([(name, "string" if kind == "json" else kind) for name, kind in _COLUMNS.items()])
     with pyarrow.parquet.ParquetWriter(out, schema) as writer:
-        rows, size = [], 0
-        for rollout in rollouts:
-            rows.append(row := _flat(rollout))
-            size += sum(len(cell) if isinstance(cell, str) else 64 for cell in row.values())
+        group, size = [], 0
+        for row in map(_flat, rows):
+            group.append(row)
+            size += sum(len(cell) + 64 if isinstance(cell, str) else 64 for cell in row.values())
             if size > _ROW_GROUP_CHARS:
-                writer.write_table(pyarrow.Table.from_pylist(rows, schema))
-                rows, size = [], 0
-        if rows:
-            writer.write_table(pyarrow.Table.from_pylist(rows, schema))
+                writer.write_table(pyarrow.Table.from_pylist(group, schema))
+                group, size = [], 0
+        if group:
+            writer.write_table(pyarrow.Table.from_pylist(group, schema))
 
 
-WRITERS: dict[str, Callable[[Iterable[Rollout], BinaryIO], None]] = {
+WRITERS: dict[str, Callable[[Iterable[Row], BinaryIO], None]] = {
     "jsonl": write_jsonl,
     "csv": write_csv,
     "parquet": write_parquet,

@@ -1,114 +1,56 @@
-"""The figures of each variant. Only scored rollouts enter them, and each comes with its denominator."""
+"""Builds a run's report in one pass over its rollouts, without reading a trajectory."""
 
-import functools
-import itertools
-import sqlite3
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import msgspec
+from orchestrator.analysis import ranking, rivals, scan
+from orchestrator.analysis.breakdown import Column
+from orchestrator.analysis.figures import Report
+from orchestrator.analysis.runs import Run
+from orchestrator.analysis.summary import summarise_shards
+from orchestrator.analysis.tally import Tally
+from orchestrator.ledger.records import decode_task
 
-from orchestrator.analysis.statistics import ClusteredMean, pass_at_k
-from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.ledger.records import FINAL, decode_scores
-
-_PAGE_ROWS = 20_000
-_pass_at_k = functools.lru_cache(maxsize=4096)(pass_at_k)
-
-
-class Mean(msgspec.Struct):
-    mean: float
-    count: int
+ON_DEMAND = (
+    "These rollouts were drawn for training, so the figures mix policy versions. "
+    "Intervals count each task once, however often it was drawn; pass@k counts each draw."
+)
 
 
-class VariantReport(msgspec.Struct, kw_only=True):
-    name: str
-    planned: int
-    scored: int
-    failed: int
-    cancelled: int
-    pending: int
-    tasks: int
-    """Those with a scored rollout."""
-    mean_reward: float | None
-    ci95: tuple[float, float] | None
-    pass_at_k: dict[str, float]
-    pass_at_k_tasks: dict[str, int]
-    """For each k, the tasks with at least k scored rollouts."""
-    scores: dict[str, Mean]
-    """By `grader`, and by `grader/metric`."""
+class Analysis(NamedTuple):
+    report: Report
+    tallies: dict[str, Tally]
+    """What plots need."""
 
 
-class Report(msgspec.Struct):
-    variants: list[VariantReport]
-    pass_threshold: float
-    summary: Summary
+def analyse(run: Run, by: Sequence[str] = ()) -> Analysis:
+    tallies = _tally(run, [Column(name) for name in dict.fromkeys(by)])
+    variants = {name: tally.report() for name, tally in tallies.items()}
+    extremes = {end for tally in tallies.values() if tally.rewards for end in (tally.least, tally.greatest)}
+    summary = summarise_shards([part.db for part in run.parts], extremes)
+    pending = sum(variant.pending for variant in variants.values())
+    notes = [
+        run.missing,
+        pending and f"The run is not finished: {pending:,} rollouts are pending, and figures may still move.",
+        run.on_demand and ON_DEMAND,
+    ]
+    summary.warnings[:0] = [note for note in notes if isinstance(note, str)]
+    boards, overall = ranking.rank(rivals.fields(run), tallies, variants, summary.max_failure_rate)
+    complete = not (pending or run.missing)
+    return Analysis(Report(list(variants.values()), boards, overall, complete, summary), tallies)
 
 
-class _Tally:
-    def __init__(self, samples: int, threshold: float) -> None:
-        self._threshold = threshold
-        usual = {*range(1, 9), 10, 100, *(2**power for power in range(11)), samples}
-        self._ks = sorted(k for k in usual if k <= samples)
-        self._statuses: Counter[str] = Counter()
-        self._reward = ClusteredMean()
-        self._passes: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0])
-        self._scores: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-
-    def add_task(self, rows: Iterator[tuple[Any, ...]]) -> None:
-        rewards = []
-        for _, status, reward, scores in rows:
-            self._statuses[status] += 1
-            if reward is not None:
-                rewards.append(reward)
-                for grader, score in decode_scores(scores).items():
-                    _add(self._scores[grader], score.value)
-                    for metric, value in score.metrics.items():
-                        _add(self._scores[f"{grader}/{metric}"], value)
-        if rewards:
-            self._reward.add(sum(rewards), len(rewards))
-            # Weights that add up to 1 may fall short of it by a rounding error.
-            passed = sum(reward >= self._threshold - 1e-9 for reward in rewards)
-            for k in self._ks:
-                if k <= len(rewards):
-                    _add(self._passes[k], _pass_at_k(len(rewards), passed, k))
-
-    def report(self, name: str, planned: int) -> VariantReport:
-        return VariantReport(
-            name=name,
-            planned=planned,
-            scored=self._statuses["scored"],
-            failed=self._statuses["failed"],
-            cancelled=self._statuses["cancelled"],
-            pending=planned - self._statuses.total(),
-            tasks=self._reward.tasks,
-            mean_reward=self._reward.mean,
-            ci95=self._reward.interval,
-            pass_at_k={str(k): total / count for k, (total, count) in self._passes.items()},
-            pass_at_k_tasks={str(k): int(count) for k, (_, count) in self._passes.items()},
-            scores={key: Mean(total / count, int(count)) for key, (total, count) in self._scores.items()},
-        )
-
-
-def _add(sums: list[float], value: float) -> None:
-    sums[0] += value
-    sums[1] += 1
-
-
-def build_report(db: sqlite3.Connection) -> Report:
-    (tasks,) = db.execute("SELECT coalesce(max(no), 0) FROM tasks").fetchone()
-    variants, threshold = [], 1.0
-    listed = db.execute("SELECT no, name, samples, planned, pass_threshold FROM variants ORDER BY no")
-    for no, name, samples, planned, threshold in listed.fetchall():
-        tally, step = _Tally(samples, threshold), max(1, _PAGE_ROWS // samples)
-        for first in range(1, tasks + 1, step):
-            rows = db.execute(
-                f"""SELECT task, status, reward, scores FROM rollouts
-                    WHERE task >= ? AND task < ? AND variant = ? AND status IN {FINAL} ORDER BY task""",
-                (first, first + step, no),
-            ).fetchall()
-            for _, group in itertools.groupby(rows, key=lambda row: row[0]):
-                tally.add_task(group)
-        variants.append(tally.report(name, planned))
-    return Report(variants, threshold, summarise(db))
+def _tally(run: Run, columns: list[Column]) -> dict[str, Tally]:
+    tallies = {name: Tally(own, columns, on_demand=run.on_demand) for name, own in run.variants.items()}
+    for index, part in enumerate(run.parts):
+        for task_set in sorted({variant.task_set for variant in part.variants.values()}):
+            players = [variant for variant in part.variants.values() if variant.task_set == task_set]
+            for tasks in scan.task_pages(part, task_set, by_id=run.on_demand, bodies=bool(columns)):
+                rows = {no: decode_task(body).row for no, _, _, body in tasks if body}
+                places = [{no: column.place(row) for no, row in rows.items()} for column in columns]
+                found = scan.rollouts_of(part, tasks)
+                for variant in players:
+                    tallies[variant.name].add(index, tasks, places, found.get(variant.no, {}))
+    for column in columns:
+        column.check()
+    return tallies

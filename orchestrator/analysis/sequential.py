@@ -29,9 +29,12 @@ class RunningMean:
 
     @property
     def half_width(self) -> float:
+        return self.half_width_at(_ALPHA)
+
+    def half_width_at(self, alpha: float) -> float:
         if (n := self.count) < FEWEST_TASKS:
             return math.inf
         # Two imagined outliers, or a rare success not yet seen would make the interval a point.
         variance = (self._squares + 2 * max(1.0, self._high - self._low) ** 2) / n
         spread = n * _MIXING + 1
-        return math.sqrt(variance * 2 * spread / (n * n * _MIXING) * math.log(math.sqrt(spread) / _ALPHA))
+        return math.sqrt(variance * 2 * spread / (n * n * _MIXING) * math.log(math.sqrt(spread) / alpha))

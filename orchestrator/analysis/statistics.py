@@ -1,55 +1,145 @@
-"""Estimators that take one task at a time, so that a report's memory does not grow with the run."""
+"""Estimators. Tasks are the independent units: rollouts of one task are alike, and count as one cluster."""
 
+import functools
 import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from orchestrator.analysis.sequential import RunningMean
+
+ALPHA = 0.05
+_EXACT_DEGREES = 300  # past this, the expansion of t is right to six digits
+Interval = tuple[float, float]
+
+
+class Scale(NamedTuple):
+    """How low and how high a task that was not drawn might score."""
+
+    low: float
+    high: float
+    bounded: bool
+
+
+class Difference(Struct):
+    mean: float
+    interval: Interval | None
+    tasks: int
+
+
+def scale_of(least: float, greatest: float) -> Scale:
+    if 0 <= least <= greatest <= 1 and (least in (0, greatest) or greatest == 1):
+        return Scale(0.0, 1.0, bounded=True)
+    reach = max(1.0, abs(least)) if least == greatest else 0.0
+    return Scale(least - reach, greatest + reach, bounded=False)
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, include a pass."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+    return 1 - pass_all_k(samples, samples - passed, k)
 
 
-def t_975(degrees: int) -> float:
-    """The 97.5% point of Student's t, within 0.0001."""
-    exact = {1: 12.706205, 2: 4.302653, 3: 3.182446, 4: 2.776445, 5: 2.570582, 6: 2.446912}
-    if degrees in exact:
-        return exact[degrees]
-    # The expansion of t in powers of 1/degrees, evaluated at the normal's 97.5% point.
-    terms = (1.959964, 2.372271, 2.822499, 2.555850, 1.589534)
-    return sum(term / degrees**power for power, term in enumerate(terms))
+def pass_all_k(samples: int, passed: int, k: int) -> float:
+    """pass^k: the chance that all k pass."""
+    return math.comb(passed, k) / math.comb(samples, k)
 
 
-class ClusteredMean:
-    """The mean over rollouts. Its interval treats tasks as the independent units, which rollouts are not."""
+def percentile(ordered: Sequence[float], share: float) -> float:
+    below, part = divmod(share * (len(ordered) - 1), 1)
+    return ordered[int(below)] * (1 - part) + ordered[int(below) + (part > 0)] * part
 
-    def __init__(self) -> None:
-        self.tasks = 0
-        self.count = 0
-        self._total = 0.0
-        # Sums are kept around the first task's mean, or large rewards would cancel away the variance.
-        self._centre = 0.0
-        self._squares = self._products = self._count_squares = 0.0
 
-    def add(self, total: float, count: int) -> None:
-        if not self.tasks:
-            self._centre = total / count
-        self.tasks += 1
-        self.count += count
-        self._total += total
-        offset = total - self._centre * count
-        self._squares += offset * offset
-        self._products += offset * count
-        self._count_squares += count * count
+@functools.lru_cache(maxsize=1024)
+def t_critical(degrees: int, alpha: float = ALPHA) -> float:
+    """Student's t leaves `alpha` outside plus or minus this."""
+    if degrees > _EXACT_DEGREES:
+        z = -NormalDist().inv_cdf(alpha / 2)
+        terms = (
+            z,
+            (z**3 + z) / 4,
+            (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+            (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        )
+        return sum(term / degrees**power for power, term in enumerate(terms))
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _t_within(angle, degrees) < 1 - alpha else (low, angle)
+    return math.sqrt(degrees) * math.tan(low)
 
-    @property
-    def mean(self) -> float | None:
-        return self._total / self.count if self.count else None
 
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        """95%. None with fewer than two tasks."""
-        if self.tasks < 2 or (mean := self.mean) is None:
-            return None
-        shift = mean - self._centre
-        residuals = max(0.0, self._squares - 2 * shift * self._products + shift * shift * self._count_squares)
-        half = t_975(self.tasks - 1) * math.sqrt(residuals * self.tasks / (self.tasks - 1)) / self.count
-        return mean - half, mean + half
+def _t_within(angle: float, degrees: int) -> float:
+    """P(|t| < sqrt(degrees) tan(angle)), which for whole degrees is a finite series in cos(angle)."""
+    odd, cosine = degrees % 2, math.cos(angle)
+    term, series = cosine**odd, 0.0
+    for power in range(odd, degrees - 1, 2):
+        series += term
+        term *= cosine * cosine * (power + 1) / (power + 2)
+    series *= math.sin(angle)
+    return (angle + series) * 2 / math.pi if odd else series
+
+
+def mean_interval(
+    totals: Sequence[float], counts: Sequence[int], scale: Scale, alpha: float = ALPHA, imagined: float = 0.5
+) -> Interval | None:
+    """For the mean over rollouts, from each task's total and count. None with fewer than two tasks.
+
+    It spans two intervals. The cluster-robust t interval is right for smooth rewards, but too short near the
+    ends of the scale, and a point when all rewards are equal. The other adds `imagined` times z squared tasks
+    at each end of the scale, which for one 0/1 reward a task is the Agresti-Coull interval.
+    """
+    if (tasks := len(totals)) < 2:
+        return None
+    size, mean = sum(counts) / tasks, sum(totals) / sum(counts)
+
+    def squares(around: float) -> float:
+        return sum(
+            (off := (total - around * n) / size) * off for total, n in zip(totals, counts, strict=True)
+        )
+
+    half = t_critical(tasks - 1, alpha) * math.sqrt(squares(mean) / (tasks * (tasks - 1)))
+    z = -NormalDist().inv_cdf(alpha / 2)
+    added = imagined * z * z
+    centre = mean + added * (scale.low + scale.high - 2 * mean) / (tasks + 2 * added)
+    ends = math.hypot(scale.low - centre, scale.high - centre)
+    padded = z * math.sqrt(squares(centre) + added * ends * ends) / (tasks + 2 * added)
+    return _clipped(min(mean - half, centre - padded), max(mean + half, centre + padded), scale)
+
+
+def sequential_interval(means: Sequence[float], scale: Scale, alpha: float = ALPHA) -> Interval | None:
+    """Stays valid when the data decided where to stop. None with too few tasks."""
+    running = RunningMean()
+    for value in means:
+        running.add(value)
+    half = running.half_width_at(alpha)
+    return _clipped(running.mean - half, running.mean + half, scale)
+
+
+def paired(changes: Sequence[float], scale: Scale, alpha: float, *, sequential: bool) -> Difference | None:
+    """From each task's change in mean reward. `scale` is that of the rewards."""
+    if not changes:
+        return None
+    either_way = Scale(scale.low - scale.high, scale.high - scale.low, scale.bounded)
+    if sequential:
+        interval = sequential_interval(changes, either_way, alpha)
+    else:  # about one imagined task each way, as in Bonett and Price's interval for paired proportions
+        interval = mean_interval(changes, b"\1" * len(changes), either_way, alpha, imagined=0.25)
+    return Difference(sum(changes) / len(changes), interval, len(changes))
+
+
+def averaged(parts: Sequence[Difference]) -> Difference:
+    """The plain mean of independent differences. Their margins add in squares, each side by itself."""
+    mean, interval = sum(part.mean for part in parts) / len(parts), None
+    margins = [(p.mean - p.interval[0], p.interval[1] - p.mean) for p in parts if p.interval]
+    if len(margins) == len(parts):
+        below, above = (math.hypot(*side) / len(parts) for side in zip(*margins, strict=True))
+        interval = mean - below, mean + above
+    return Difference(mean, interval, sum(part.tasks for part in parts))
+
+
+def _clipped(low: float, high: float, scale: Scale) -> Interval | None:
+    if not math.isfinite(high - low):
+        return None
+    return (max(low, scale.low), min(high, scale.high)) if scale.bounded else (low, high)

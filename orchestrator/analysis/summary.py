@@ -1,7 +1,10 @@
 """Where a run stands, counted from its ledger."""
 
+import itertools
 import sqlite3
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -156,6 +159,54 @@ def _summarise(db: sqlite3.Connection) -> Summary:
         max_failure_rate=files.get_meta(db, "max_failure_rate"),
         warnings=_warnings(db, scored, extremes, stop_reasons),
     )
+
+
+def summarise_shards(dbs: list[sqlite3.Connection], extremes: set[float]) -> Summary:
+    """Several ledgers as one run. `extremes` holds its least and its greatest reward."""
+    shards = [summarise(db) for db in dbs]
+    if len(shards) == 1:
+        return shards[0]
+    named: dict[str, list[VariantSummary]] = {}
+    failures: dict[tuple[str, str], FailureCount] = {}
+    feedback: dict[str, list[SinkCounts]] = {}
+    stops: Counter[str] = Counter()
+    for shard in shards:
+        stops.update(shard.stop_reasons)
+        for variant in shard.variants:
+            named.setdefault(variant.name, []).append(variant)
+        for failure in shard.failures:
+            if (first := failures.setdefault((failure.stage, failure.kind), failure)) is not failure:
+                first.count += failure.count
+        for name, counts in shard.feedback.items():
+            feedback.setdefault(name, []).append(counts)
+    rounds = itertools.zip_longest(*(shard.earlier for shard in shards), fillvalue=EarlierRound(0, None))
+    shared = ("planned", "scored", "failed", "cancelled", "prompt_tokens", "completion_tokens", "cost")
+    return Summary(
+        **_added(shards, *shared, "pending", "ungraded"),
+        mean_reward=_pooled(shards),
+        failures=sorted(failures.values(), key=lambda failure: -failure.count),
+        stop_reasons=dict(stops.most_common()),
+        variants=[
+            VariantSummary(name=name, ended=own[0].ended, mean_reward=_pooled(own), **_added(own, *shared))
+            for name, own in named.items()
+        ],
+        feedback={
+            name: SinkCounts(**_added(own, "delivered", "pending", "dead")) for name, own in feedback.items()
+        },
+        earlier=[EarlierRound(mean_reward=_pooled(own), **_added(own, "scored")) for own in rounds],
+        max_failure_rate=shards[0].max_failure_rate,
+        warnings=_warnings(dbs[0], sum(shard.scored for shard in shards), extremes, stops),
+    )
+
+
+def _added(parts: Sequence[object], *fields: str) -> dict[str, Any]:
+    known = {field: [v for part in parts if (v := getattr(part, field)) is not None] for field in fields}
+    return {field: sum(values) if values else None for field, values in known.items()}
+
+
+def _pooled(parts: Sequence[Summary | VariantSummary | EarlierRound]) -> float | None:
+    scored = sum(part.scored for part in parts)
+    return sum((part.mean_reward or 0) * part.scored for part in parts) / scored if scored else None
 
 
 def _warnings(db: sqlite3.Connection, scored: int, extremes: set[float], stops: Counter[str]) -> list[str]:

@@ -25,6 +25,9 @@ feedback = typer.Typer(help="See and retry feedback that was not delivered.", no
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The job file.")]
 RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
+RunDirs = Annotated[
+    list[Path], typer.Argument(metavar="DIR...", help="A run directory, or the shards of one run.")
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in policy.sampling.temperature=0."),
@@ -178,16 +181,71 @@ def show(
 
 
 @app.command()
-def report(folder: RunDir, as_json: Json = False) -> None:
-    """Show mean reward, its interval, pass@k and sub-scores."""
+def report(
+    folders: RunDirs,
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Break rewards down by a column of the tasks.")
+    ] = None,
+    details: Annotated[bool, typer.Option("--details", help="List every figure of each variant.")] = False,
+    as_json: Json = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page, with plots.")] = None,
+    fail_under: Annotated[
+        float | None, typer.Option(metavar="REWARD", help="Exit with 1 if a variant's mean reward is lower.")
+    ] = None,
+) -> None:
+    """Show which variant won, what failed and what it cost."""
     from orchestrator.cli.readers import show_report
 
-    show_report(folder, as_json=as_json)
+    if as_json and str(html) == "-":
+        raise ConfigError("--json already uses standard output. Give --html a file.")
+    raise typer.Exit(
+        show_report(folders, by=by or [], details=details, as_json=as_json, html=html, least=fail_under)
+    )
+
+
+@app.command()
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="DIR", help="The run that holds the baseline.")],
+    second: Annotated[
+        Path | None,
+        typer.Argument(metavar="[NEW_DIR]", help="The run that holds the candidate. Default: DIR."),
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="VARIANT", help="A name, or part of one, such as model=a.")
+    ] = None,
+    candidate: Annotated[str | None, typer.Option(metavar="VARIANT", help="Likewise.")] = None,
+    as_json: Json = False,
+    fail_under: Annotated[
+        float | None,
+        typer.Option(metavar="DIFFERENCE", help="Exit with 1 if candidate minus baseline is lower."),
+    ] = None,
+) -> None:
+    """Compare two runs, or variants of one, task by task."""
+    from orchestrator.cli.readers import show_comparison
+
+    raise typer.Exit(
+        show_comparison(
+            first, second, baseline=baseline, candidate=candidate, as_json=as_json, least=fail_under
+        )
+    )
+
+
+@app.command()
+def view(
+    folders: RunDirs,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Default: any that is free.", show_default=False)
+    ] = 0,
+) -> None:
+    """Browse and filter trajectories in a web browser."""
+    from orchestrator.cli.view import view_run
+
+    raise typer.Exit(view_run(folders, port))
 
 
 @app.command()
 def export(
-    folder: RunDir,
+    folders: RunDirs,
     format_: Annotated[
         Format | None, typer.Option("--format", help="Default: by the suffix of FILE, or else jsonl.")
     ] = None,
@@ -198,7 +256,7 @@ def export(
     """Write every finished rollout as a row."""
     from orchestrator.cli.readers import export_rollouts
 
-    export_rollouts(folder, format_, output)
+    export_rollouts(folders, format_, output)
 
 
 app.add_typer(feedback, name="feedback")

@@ -1,5 +1,7 @@
-"""`--fail-under`: a least mean reward, for CI."""
+"""`--fail-under`: a least mean reward, or a least difference, for CI."""
 
+from orchestrator.analysis.compare import Comparison
+from orchestrator.analysis.figures import Report
 from orchestrator.analysis.summary import Summary
 from orchestrator.cli import text, views
 
@@ -21,3 +23,34 @@ def passes_gate(summary: Summary, least: float | None) -> bool:
             rows.append(("Failed", f"{variant.name} has {has}; --fail-under is {least:g}"))
     views.print_rows(text.console(stderr=True), rows)
     return not rows
+
+
+def report_passes(report: Report, least: float | None) -> bool:
+    """A mean over part of a run must not pass for the whole run's."""
+    if least is None:
+        return True
+    problems = []
+    if not report.complete:
+        problems.append("--fail-under needs the whole run, but rollouts are pending or a shard is missing")
+    if report.summary.too_many_failed:
+        problems.append(
+            f"more rollouts failed than max_failure_rate ({report.summary.max_failure_rate:g}) allows"
+        )
+    return passes_gate(report.summary, least) & _none_of(problems)
+
+
+def comparison_passes(comparison: Comparison, least: float | None) -> bool:
+    if least is None:
+        return True
+    problems = [] if comparison.complete else [f"--fail-under needs whole runs. {comparison.warnings[0]}"]
+    for pair in comparison.pairs:
+        if pair.difference is None or not pair.difference >= least - _ROUNDING:
+            has = "no task in common" if pair.difference is None else f"a difference of {pair.difference:+g}"
+            subject = f"{pair.candidate.name} against {pair.baseline.name}"
+            problems.append(f"{subject} has {has}; --fail-under is {least:g}")
+    return _none_of(problems)
+
+
+def _none_of(problems: list[str]) -> bool:
+    views.print_rows(text.console(stderr=True), [("Failed", problem) for problem in problems])
+    return not problems

@@ -1,16 +1,21 @@
-"""The commands that only read a run directory: status, show, report and export."""
+"""The commands that only read a run directory: status, show, report, compare and export."""
 
+import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from orchestrator import codec
-from orchestrator.analysis.export import WRITERS
-from orchestrator.analysis.report import build_report
+from orchestrator.analysis.compare import compare
+from orchestrator.analysis.export import WRITERS, rows_of
+from orchestrator.analysis.report import analyse
+from orchestrator.analysis.runs import open_run
 from orchestrator.analysis.summary import summarise
-from orchestrator.cli import text, views
+from orchestrator.cli import gate, tables, text, views
 from orchestrator.errors import ConfigError
 from orchestrator.ledger import files, reader
 from orchestrator.types import Outcome
@@ -51,38 +56,79 @@ def show_rollout(folder: Path, name: str | None, status: Outcome | None) -> None
     views.print_rollout(text.console(), rollout)
 
 
-def show_report(folder: Path, *, as_json: bool) -> None:
-    with files.reading(folder) as db:
-        report = build_report(db)
+def show_report(
+    folders: list[Path],
+    *,
+    by: list[str],
+    details: bool,
+    as_json: bool,
+    html: Path | None,
+    least: float | None,
+) -> int:
+    with open_run(folders) as run:
+        analysis = analyse(run, by)
+        if html is not None:
+            from orchestrator.viewer.report_page import render_report
+
+            with _replacing(html) as file:
+                file.write(render_report(run, analysis).encode())
     if as_json:
-        print_json(report)
+        print_json(analysis.report)
+    elif str(html) != "-":
+        tables.print_report(text.console(), analysis.report, details=details)
+    if html is not None and str(html) != "-":
+        views.print_rows(text.console(stderr=True), [("Wrote", str(html))])
+    return int(not gate.report_passes(analysis.report, least))
+
+
+def show_comparison(
+    first: Path,
+    second: Path | None,
+    *,
+    baseline: str | None,
+    candidate: str | None,
+    as_json: bool,
+    least: float | None,
+) -> int:
+    with open_run([first]) as old, open_run([second]) if second else contextlib.nullcontext(old) as new:
+        comparison = compare(old, new, baseline, candidate)
+    if as_json:
+        print_json(comparison)
     else:
-        views.print_report(text.console(), report)
+        tables.print_comparison(text.console(), comparison, (old.name, new.name))
+    return int(not gate.comparison_passes(comparison, least))
 
 
-def export_rollouts(folder: Path, format_: str | None, output: Path | None) -> None:
-    suffix = output.suffix[1:].lower() if output else ""
+def export_rollouts(folders: list[Path], format_: str | None, output: Path | None) -> None:
+    output = output or Path("-")
+    suffix = output.suffix[1:].lower()
     format_ = format_ or (suffix if suffix in WRITERS else "jsonl")
-    with files.reading(folder) as db:
-        rollouts = reader.rollouts(db)
-        if output is None or str(output) == "-":
-            if format_ == "parquet" and sys.stdout.isatty():
-                raise ConfigError("Parquet is not text. Name a file with -o FILE.")
-            WRITERS[format_](rollouts, sys.stdout.buffer)
-            return
-        output = output.resolve()
-        if output.name.startswith((files.LEDGER, files.LOCK)):
-            raise ConfigError(f"{output.name} is the name of a run's own file. Choose another.")
-        # An export that breaks off must not pass for a whole one, or replace one. Devices cannot be replaced.
-        special = output.exists() and not output.is_file()
-        partial = output if special else output.with_name(f".{output.name}.partial")
-        try:
-            with partial.open("wb") as file:
-                WRITERS[format_](rollouts, file)
-            if not special:
-                partial.replace(output)
-        except OSError as error:
-            raise ConfigError(f"cannot write {output}: {error.strerror}") from None
-        finally:
-            if not special and partial.exists():
-                partial.unlink()
+    if format_ == "parquet" and str(output) == "-" and sys.stdout.isatty():
+        raise ConfigError("Parquet is not text. Name a file with -o FILE.")
+    with open_run(folders) as run, _replacing(output) as file:
+        if run.missing:
+            views.print_rows(text.console(stderr=True), [("Warning", run.missing)])
+        WRITERS[format_](rows_of(run), file)
+
+
+@contextlib.contextmanager
+def _replacing(output: Path) -> Iterator[BinaryIO]:
+    """A file that breaks off must not pass for a whole one, or replace one. "-" is standard output."""
+    if str(output) == "-":
+        yield sys.stdout.buffer
+        return
+    special = output.exists() and not output.is_file()  # a device or a pipe cannot be replaced
+    output = output if special else output.resolve()
+    if output.name.startswith((files.LEDGER, files.LOCK)):
+        raise ConfigError(f"{output.name} is the name of a run's own file. Choose another.")
+    partial = output if special else output.with_name(f".{output.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        if not special:
+            partial.replace(output)
+    except OSError as error:
+        raise ConfigError(f"cannot write {output}: {error.strerror}") from None
+    finally:
+        if not special and partial.exists():
+            partial.unlink()

@@ -46,3 +46,21 @@ def number(value: float) -> str:
 
 def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {one_line(name)}" for name, count in counts.items() if count)
+
+
+def money(cost: float) -> str:
+    return f"{cost:,.2f}" if cost >= 1 else number(cost)
+
+
+def signed(value: float) -> str:
+    return f"+{number(value)}" if value > 0 else number(value)
+
+
+def span(interval: tuple[float, float] | None, *, signs: bool = False) -> str:
+    return " to ".join(map(signed if signs else number, interval)) if interval else "too few tasks"
+
+
+def seconds(value: float) -> str:
+    if value < 1:
+        return f"{value * 1000:.3g} ms" if 1e-4 <= value < 0.999 else f"{value * 1000:.0f} ms"
+    return f"{value:.3g} s" if value < 120 else duration(value)

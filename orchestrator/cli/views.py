@@ -1,4 +1,4 @@
-"""How summaries, reports and trajectories look in a terminal."""
+"""How summaries and trajectories look in a terminal."""
 
 import shlex
 from collections.abc import Iterable
@@ -9,15 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator import codec
-from orchestrator.analysis.report import Report, VariantReport
 from orchestrator.analysis.summary import Summary, VariantSummary
-from orchestrator.cli.text import counted, number, one_line, printable
+from orchestrator.cli.text import counted, money, number, one_line, printable
 from orchestrator.types import Message, Rollout, Turn, text_of
 
 Rows = list[tuple[str, str]]
 _ROLE_STYLES = {"system": "magenta", "user": "cyan", "assistant": "green", "tool": "yellow"}
 _LABEL_STYLES = {"Failed": "bold red", "Failure": "bold red", "Stopped": "bold red", "Warning": "bold yellow"}
-_ENDINGS = {"precision": "; stopped at its precision", "removed": "; no longer in the config"}
+ENDINGS = {"precision": "; stopped at its precision", "removed": "; no longer in the config"}
 _MOST_FAILURE_KINDS = 8
 
 
@@ -48,19 +47,19 @@ def summary_rows(summary: Summary) -> Rows:
         ranked = sorted(summary.variants, key=lambda v: (v.mean_reward is None, -(v.mean_reward or 0)))
         rows += [("Variant", _standing(variant)) for variant in ranked]
     elif summary.mean_reward is not None:
-        ended = _ENDINGS.get(summary.variants[0].ended or "", "")
+        ended = ENDINGS.get(summary.variants[0].ended or "", "")
         rows.append(("Reward", f"mean {number(summary.mean_reward)} over {summary.scored:,} scored{ended}"))
-    return rows + _detail_rows(summary)
+    return rows + detail_rows(summary)
 
 
 def _standing(variant: VariantSummary) -> str:
     mean = "" if variant.mean_reward is None else f"mean {number(variant.mean_reward)}, "
     others = counted({"failed": variant.failed, "cancelled": variant.cancelled, "pending": variant.pending})
     counts = f"{variant.scored:,} of {variant.planned:,} scored" + (others and f"; {others}")
-    return f"{variant.name}: {mean}{counts}{_ENDINGS.get(variant.ended or '', '')}"
+    return f"{variant.name}: {mean}{counts}{ENDINGS.get(variant.ended or '', '')}"
 
 
-def _detail_rows(summary: Summary) -> Rows:
+def detail_rows(summary: Summary) -> Rows:
     rows = [
         ("Earlier", f"mean {number(old.mean_reward)} over {old.scored:,} scored, before regrade {n}")
         for n, old in enumerate(summary.earlier, 1)
@@ -71,7 +70,7 @@ def _detail_rows(summary: Summary) -> Rows:
     if summary.prompt_tokens or summary.completion_tokens:
         rows.append(("Tokens", f"{summary.prompt_tokens:,} prompt, {summary.completion_tokens:,} completion"))
     if summary.cost is not None:
-        rows.append(("Cost", f"{summary.cost:,.2f}" if summary.cost >= 1 else number(summary.cost)))
+        rows.append(("Cost", money(summary.cost)))
     for failure in summary.failures[:_MOST_FAILURE_KINDS]:
         share = f"{failure.count:,} of {summary.planned:,}"
         rows.append(
@@ -102,36 +101,8 @@ def advice_rows(summary: Summary, out: Path, again: str = "the same command") ->
             f"`rollout feedback list {folder}` says why calls are undelivered; `feedback retry` sends them."
         )
     if summary.scored:
-        steps.append(f"rollout report {folder}   (also: show, export)")
+        steps.append(f"rollout report {folder}   (also: view, show, export)")
     return [("" if index else "Next", step) for index, step in enumerate(steps)]
-
-
-def print_report(console: Console, report: Report) -> None:
-    for variant in report.variants:
-        print_rows(console, _variant_rows(variant, report.pass_threshold))
-        console.print()
-    print_rows(console, _detail_rows(report.summary))
-
-
-def _variant_rows(variant: VariantReport, threshold: float) -> Rows:
-    others = counted({"failed": variant.failed, "cancelled": variant.cancelled, "pending": variant.pending})
-    rows = [
-        ("Variant", variant.name),
-        ("Rollouts", f"{variant.scored:,} of {variant.planned:,} scored" + (others and f"; {others}")),
-    ]
-    if variant.mean_reward is not None:
-        interval = " (95% interval {} to {})".format(*map(number, variant.ci95)) if variant.ci95 else ""
-        over = f"over {variant.scored:,} rollouts of {variant.tasks:,} tasks"
-        rows.append(("Reward", f"mean {number(variant.mean_reward)}{interval} {over}"))
-    for k, value in variant.pass_at_k.items():
-        meaning = f"; a pass is a reward of at least {threshold:g}" if k == "1" else ""
-        rows.append((f"pass@{k}", f"{value:.3f} over {variant.pass_at_k_tasks[k]:,} tasks{meaning}"))
-    if len(variant.scores) > 1:
-        for name, score in variant.scores.items():
-            rows.append(
-                ("Score", f"{one_line(name)}: mean {number(score.mean)} over {score.count:,} rollouts")
-            )
-    return rows
 
 
 def print_rollout(console: Console, rollout: Rollout) -> None:

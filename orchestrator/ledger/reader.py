@@ -4,7 +4,7 @@ import itertools
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator import codec
 from orchestrator.ledger import files
@@ -19,9 +19,22 @@ _KEY = ", ".join(f"json_extract(value, '$[{n}]')" for n in range(3))
 _OF_TASK = "task IN (SELECT no FROM tasks WHERE task_set IN (SELECT task_set FROM variants) AND id = :id)"
 _IN_ORDER = "ORDER BY task, variant, sample"
 _SELECT = f"""SELECT task, variant, sample, tasks.body, variants.name, status, reward, turn_rewards, scores,
-                     stage, kind, message, version, seconds, attempt, trajectories.body
+                     stage, kind, message, version, seconds, attempt, trajectories.body,
+                     prompt_tokens, completion_tokens, policy_s, environment_s, grading_s, finished
               FROM rollouts CROSS JOIN tasks ON tasks.no = task JOIN variants ON variants.no = variant
               LEFT JOIN trajectories USING (task, variant, sample) WHERE status IN {FINAL}"""
+_BODY = 15
+
+
+class Usage(NamedTuple):
+    """What the ledger knows of a rollout beyond its `Rollout`."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    policy_s: float
+    environment_s: float
+    grading_s: float
+    finished: float
 
 
 def read_rollouts(run: str | Path) -> Iterator[Rollout]:
@@ -31,13 +44,21 @@ def read_rollouts(run: str | Path) -> Iterator[Rollout]:
 
 
 def rollouts(db: sqlite3.Connection) -> Iterator[Rollout]:
+    return (rollout for rollout, _ in with_usage(db))
+
+
+def with_usage(db: sqlite3.Connection) -> Iterator[tuple[Rollout, Usage]]:
     after = START
-    while rows := page(db, after):
-        after = rows[-1][0]
-        yield from (rollout for _, rollout in rows)
+    while rows := _rows(db, after):
+        after = Key(*rows[-1][:3])
+        yield from ((_rollout(db, row), Usage(*row[_BODY + 1 :])) for row in rows)
 
 
 def page(db: sqlite3.Connection, after: Key) -> list[tuple[Key, Rollout]]:
+    return [(Key(*row[:3]), _rollout(db, row)) for row in _rows(db, after)]
+
+
+def _rows(db: sqlite3.Connection, after: Key) -> list[tuple[Any, ...]]:
     rows, size = [], 0
     cursor = db.execute(
         f"{_SELECT} AND (task, variant, sample) > (?, ?, ?) {_IN_ORDER} LIMIT {_PAGE_ROWS}",
@@ -45,11 +66,16 @@ def page(db: sqlite3.Connection, after: Key) -> list[tuple[Key, Rollout]]:
     )
     for row in cursor:
         rows.append(row)
-        size += len(row[3]) + len(row[-1] or b"")
+        size += len(row[3]) + len(row[_BODY] or b"")
         if size > _PAGE_BYTES:
             break
     cursor.close()
-    return [(Key(*row[:3]), _rollout(db, row)) for row in rows]
+    return rows
+
+
+def one(db: sqlite3.Connection, key: Key) -> tuple[Rollout, Usage] | None:
+    rows = db.execute(f"{_SELECT} AND (task, variant, sample) = (?, ?, ?)", key).fetchall()
+    return (_rollout(db, rows[0]), Usage(*rows[0][_BODY + 1 :])) if rows else None
 
 
 def at(db: sqlite3.Connection, keys: Iterable[Key]) -> list[Rollout]:
@@ -86,8 +112,8 @@ def find(db: sqlite3.Connection, name: str | None, status: Outcome | None = None
 
 
 def _rollout(db: sqlite3.Connection, row: tuple[Any, ...]) -> Rollout:
-    sample, task_json, variant, status, reward, turn_rewards, scores, *error = row[2:-4]
-    version, seconds, attempt, body = row[-4:]
+    sample, task_json, variant, status, reward, turn_rewards, scores, *error = row[2 : _BODY - 3]
+    version, seconds, attempt, body = row[_BODY - 3 : _BODY + 1]
     task = decode_task(task_json)
     return Rollout(
         id=rollout_id(variant, task.id, sample),

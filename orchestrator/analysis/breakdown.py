@@ -1,0 +1,63 @@
+"""Sorts tasks by the value of one of their columns."""
+
+from typing import Any
+
+from orchestrator import codec
+from orchestrator.analysis.runs import listed
+from orchestrator.errors import ConfigError
+
+MAX_VALUES = 1000
+_MISSING = object()
+
+
+class Column:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._places: dict[str | None, int] = {}
+        self._found = False
+        self._others: dict[str, None] = {}
+
+    def place(self, row: dict[str, Any]) -> int:
+        """The index of this row's value in `values`."""
+        value = _look_up(row, self.name)
+        if value is not _MISSING:
+            self._found = True
+        elif not self._found and len(self._others) < MAX_VALUES:
+            self._others |= dict.fromkeys(row)
+        if value is _MISSING or value is None:
+            label = None
+        else:
+            label = value if isinstance(value, str) else codec.dumps(value).decode()
+        if (place := self._places.setdefault(label, len(self._places))) >= MAX_VALUES:
+            raise ConfigError(
+                f"--by {self.name}: that column has more than {MAX_VALUES:,} values. "
+                "Choose one with fewer, or group the rows of `rollout export`."
+            )
+        return place
+
+    @property
+    def values(self) -> list[str | None]:
+        return list(self._places)
+
+    def check(self) -> None:
+        if self._places and not self._found:
+            raise ConfigError(
+                f"--by {self.name}: no task has that column. They have: {listed([*self._others])}"
+            )
+
+
+def in_order(value: str | None) -> tuple[int, float, str]:
+    """Numbers by size, then text, then tasks without a value."""
+    if value is None:
+        return 2, 0, ""
+    numeric = value.isascii() and value.removeprefix("-").replace(".", "", 1).isdecimal()
+    return (0, float(value), value) if numeric else (1, 0, value)
+
+
+def _look_up(row: dict[str, Any], name: str) -> Any:
+    if name in row:
+        return row[name]
+    value: Any = row
+    for key in name.split("."):
+        value = value.get(key, _MISSING) if isinstance(value, dict) else _MISSING
+    return value

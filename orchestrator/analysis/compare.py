@@ -1,0 +1,211 @@
+"""The paired difference between variants, of one run or of two. Tasks are matched by id, then checked."""
+
+import heapq
+import itertools
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from orchestrator import codec
+from orchestrator.analysis import pairing, scan, statistics
+from orchestrator.analysis.report import ON_DEMAND
+from orchestrator.analysis.runs import Part, Run, Variant
+from orchestrator.analysis.statistics import Interval
+from orchestrator.errors import ConfigError
+from orchestrator.ledger import files
+from orchestrator.ledger.differences import differences
+from orchestrator.ledger.records import FINAL, decode_task
+
+_MOST_CHANGED = 10
+_ROUNDING = 1e-9
+_PROMPT_CHARS = 200
+
+
+class Side(Struct):
+    name: str
+    planned: int
+    scored: int
+    failed: int
+    pending: int
+    mean_reward: float | None
+    """Over the paired tasks, each counted once."""
+
+
+class Change(Struct):
+    task_id: str
+    baseline: float
+    candidate: float
+    prompt: str
+
+
+class Pair(Struct, kw_only=True):
+    baseline: Side
+    candidate: Side
+    tasks: int
+    difference: float | None
+    """Candidate minus baseline."""
+    interval: Interval | None
+    ci_method: Literal["paired", "sequential"]
+    verdict: Literal["better", "worse", "unclear"]
+    improved: int
+    worsened: int
+    unpaired: int
+    """Tasks that only one side has a score for."""
+    mismatched: int
+    """Ids that name different tasks on the two sides, and were left out."""
+    most_improved: list[Change]
+    most_worsened: list[Change]
+    warnings: list[str]
+
+
+class Comparison(Struct):
+    pairs: list[Pair]
+    confidence: float
+    """Of each interval, so that all hold together at 95%."""
+    complete: bool
+    """Whether every side is finished and whole, with failures within its `max_failure_rate`."""
+    warnings: list[str]
+
+
+def compare(old: Run, new: Run, baseline: str | None, candidate: str | None) -> Comparison:
+    """Give one run twice to compare its variants."""
+    names, warnings = pairing.choose(old, new, baseline, candidate)
+    alpha = statistics.ALPHA / len(names)
+    pairs = [_pair(_Reader(old, first), _Reader(new, second), alpha) for first, second in names]
+    if all(pair.mismatched and not pair.tasks for pair in pairs):
+        raise ConfigError(f"there is nothing to compare. {pairs[0].warnings[0]}")
+    gaps = [f"{run.name}: {run.missing}" for run in (old, new) if run.missing]
+    for pair in pairs:
+        for run, side in ((old, pair.baseline), (new, pair.candidate)):
+            if side.pending:
+                gaps.append(f"{side.name} of {run.name} has {side.pending:,} rollouts pending.")
+            if side.failed > side.planned * files.get_meta(run.parts[0].db, "max_failure_rate"):
+                gaps.append(
+                    f"{side.name} of {run.name} has {side.failed:,} of {side.planned:,} rollouts failed, "
+                    "more than max_failure_rate allows. What was scored may be the easier part."
+                )
+    warnings += [ON_DEMAND.partition(". ")[0] + "."] if old.on_demand or new.on_demand else []
+    if any(files.get_meta(run.parts[0].db, "simulated") for run in (old, new)):
+        warnings.append("A policy is simulated: these figures say nothing about a real model.")
+    return Comparison(pairs, 1 - alpha, not gaps, list(dict.fromkeys(gaps + warnings)))
+
+
+class _Result(NamedTuple):
+    id: str
+    side: int
+    total: float
+    scored: int
+    body: str
+
+
+class _Reader:
+    """One variant's tasks in the order of their ids."""
+
+    def __init__(self, run: Run, name: str) -> None:
+        self.variant: Variant = run.variants[name]
+        self.least, self.greatest = math.inf, -math.inf
+        self._parts = [part for part in run.parts if name in part.variants]
+        self._counts: Counter[str] = Counter()
+
+    def results(self, side: int) -> Iterator[_Result]:
+        return heapq.merge(*(self._of_part(part, side) for part in self._parts))
+
+    def _of_part(self, part: Part, side: int) -> Iterator[_Result]:
+        variant = part.variants[self.variant.name]
+        query = f"""SELECT task, total(reward), count(reward), min(reward), max(reward), count(*),
+                           sum(status = 'failed')
+                    FROM rollouts WHERE task IN (SELECT value FROM json_each(?)) AND variant = ?
+                    AND status IN {FINAL} GROUP BY task"""
+        for tasks in scan.task_pages(part, variant.task_set, by_id=True, bodies=True):
+            rows = part.db.execute(query, (scan.numbers(tasks), variant.no)).fetchall()
+            scored = {row[0]: row for row in rows if row[2]}
+            for name, column in (("scored", 2), ("ended", 5), ("failed", 6)):
+                self._counts[name] += sum(row[column] for row in rows)
+            self.least = min([self.least, *(row[3] for row in scored.values())])
+            self.greatest = max([self.greatest, *(row[4] for row in scored.values())])
+            for no, task_id, _, body in tasks:
+                if row := scored.get(no):
+                    yield _Result(task_id, side, row[1], row[2], body or "")
+
+    def side(self, total: float, tasks: int) -> Side:
+        counts, planned = self._counts, max(self.variant.planned, self._counts["ended"])
+        mean = total / tasks if tasks else None
+        return Side(
+            self.variant.name, planned, counts["scored"], counts["failed"], planned - counts["ended"], mean
+        )
+
+
+def _same_task(first: str, second: str) -> bool:
+    """The same row is one task however it is worded, and one question is whatever columns come with it."""
+    if first == second:
+        return True
+    old, new = decode_task(first), decode_task(second)
+    if any(old.row[key] != new.row[key] for key in old.row.keys() & new.row.keys()):
+        return False
+    posed = [(task.messages, task.answer, task.follow_ups, task.reset) for task in (old, new)]
+    return old.row.keys() == new.row.keys() or posed[0] == posed[1]
+
+
+def _pair(old: _Reader, new: _Reader, alpha: float) -> Pair:
+    changes, totals = array("d"), [0.0, 0.0]
+    unpaired, mismatched, example = 0, 0, ""
+    biggest: dict[bool, list[tuple[float, int, str, float, float, str]]] = {True: [], False: []}
+    merged = heapq.merge(old.results(0), new.results(1), key=lambda result: result.id)
+    for task_id, results in itertools.groupby(merged, lambda result: result.id):
+        sums, counts, bodies = [0.0, 0.0], [0, 0], ["", ""]
+        for _, side, total, scored, body in results:
+            bodies[side] = body
+            sums[side] += total
+            counts[side] += scored
+        if not all(counts):
+            unpaired += 1
+        elif not _same_task(*bodies):
+            mismatched += 1
+            example = example or _mismatch(task_id, *bodies)
+        else:
+            before, after = sums[0] / counts[0], sums[1] / counts[1]
+            totals = [totals[0] + before, totals[1] + after]
+            changes.append(change := after - before)
+            if abs(change) > _ROUNDING:
+                heap = biggest[change > 0]
+                keep = heapq.heappush if len(heap) < _MOST_CHANGED else heapq.heappushpop
+                keep(heap, (abs(change), -len(changes), task_id, before, after, bodies[1]))
+    warnings = [f"{mismatched:,} ids name different tasks and are left out; {example}."] if mismatched else []
+    if rule := next(differences(old.variant.rules, new.variant.rules), None):
+        warnings.append(f"The rewards may not mean the same: {rule}.")
+    sequential = old.variant.precision is not None or new.variant.precision is not None
+    scale = statistics.scale_of(min(old.least, new.least), max(old.greatest, new.greatest))
+    found = statistics.paired(changes, scale, alpha, sequential=sequential)
+    low, high = (found and found.interval) or (0, 0)
+    most = {
+        up: [
+            Change(task_id, before, after, decode_task(body).prompt[:_PROMPT_CHARS])
+            for _, _, task_id, before, after, body in sorted(heap, reverse=True)
+        ]
+        for up, heap in biggest.items()
+    }
+    return Pair(
+        baseline=old.side(totals[0], len(changes)),
+        candidate=new.side(totals[1], len(changes)),
+        tasks=len(changes),
+        difference=found.mean if found else None,
+        interval=found.interval if found else None,
+        ci_method="sequential" if sequential else "paired",
+        verdict="better" if low > 0 else "worse" if high < 0 else "unclear",
+        improved=sum(change > _ROUNDING for change in changes),
+        worsened=sum(change < -_ROUNDING for change in changes),
+        unpaired=unpaired,
+        mismatched=mismatched,
+        most_improved=most[True],
+        most_worsened=most[False],
+        warnings=warnings,
+    )
+
+
+def _mismatch(task_id: str, first: str, second: str) -> str:
+    changes = sorted(differences(codec.loads(first), codec.loads(second)), key=lambda c: c[:4] != "row.")
+    return f"in {task_id!r}, {changes[0]}" if changes else f"{task_id!r} is one"

@@ -1,0 +1,91 @@
+"""What a report says. `rollout report --json` prints these records, so their fields are public."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from orchestrator.analysis.statistics import Difference, Interval
+from orchestrator.analysis.summary import FailureCount, Summary
+
+Standing = Literal["leads", "unclear", "behind", "unscored"]
+"""`unclear`: the data do not show it to be worse than the leader."""
+
+
+class Mean(Struct):
+    mean: float
+    count: int
+
+
+class Slice(Struct):
+    """The tasks that have one value in a column."""
+
+    value: str | None
+    tasks: int
+    scored: int
+    failed: int
+    mean_reward: float | None
+    ci95: Interval | None
+
+
+class VariantReport(Struct, kw_only=True):
+    name: str
+    settings: dict[str, Any]
+    ended: str | None
+    planned: int
+    scored: int
+    failed: int
+    cancelled: int
+    pending: int
+    tasks: int
+    """Those with a scored rollout."""
+    mean_reward: float | None
+    ci95: Interval | None
+    ci_method: Literal["clustered", "sequential"]
+    pass_threshold: float
+    pass_at_k: dict[str, float]
+    pass_all_k: dict[str, float]
+    pass_at_k_tasks: dict[str, int]
+    """For each k, the tasks with at least k scored rollouts."""
+    scores: dict[str, Mean]
+    """By `grader`, and by `grader/metric`."""
+    by: dict[str, list[Slice]]
+    stop_reasons: dict[str, int]
+    failures: list[FailureCount]
+    prompt_tokens: int
+    completion_tokens: int
+    cost: float | None
+    mean_turns: float | None
+    latency_s: dict[str, float]
+    stage_s: dict[str, float]
+    """Mean seconds of a scored rollout."""
+
+
+class Entry(Struct, kw_only=True):
+    name: str
+    """The variant's; in the overall ranking, the same as `label`."""
+    label: str
+    """The name, without what the whole leaderboard shares."""
+    mean_reward: float | None
+    standing: Standing = "unscored"
+    gap: Difference | None = None
+    """This one minus the leader, paired by task. Its interval allows for every pair in the report."""
+    doubt: str | None = None
+    """Why its mean may mislead. Such a variant leads only if all are in doubt."""
+
+
+class Leaderboard(Struct):
+    """Variants that played the same tasks under the same rules, the leader first."""
+
+    name: str
+    verdict: str
+    entries: list[Entry]
+
+
+class Report(Struct):
+    variants: list[VariantReport]
+    leaderboards: list[Leaderboard]
+    overall: Leaderboard | None
+    """Over several leaderboards, each counted once."""
+    complete: bool
+    """Whether no rollout is pending and no shard is missing."""
+    summary: Summary

@@ -1,0 +1,123 @@
+"""Ranks rivals, and says which gaps are real.
+
+The leader is picked after the fact, so any pair might have been the one shown. The 5% chance of a false
+claim is therefore shared among all pairs of all leaderboards.
+"""
+
+import math
+from array import array
+from collections.abc import Callable, Mapping
+
+from orchestrator.analysis import statistics
+from orchestrator.analysis.figures import Entry, Leaderboard, VariantReport
+from orchestrator.analysis.rivals import Field
+from orchestrator.analysis.statistics import Difference
+from orchestrator.analysis.tally import Tally
+
+_MOST_NAMED = 2
+
+
+def rank(
+    fields: list[Field], tallies: Mapping[str, Tally], reports: Mapping[str, VariantReport], allowed: float
+) -> tuple[list[Leaderboard], Leaderboard | None]:
+    """The leaderboards, and the ranking over all of them. `allowed` is the greatest share of failures."""
+    everywhere = _contenders(fields, tallies)
+    sizes = [len(everywhere), *(len(field.labels) for field in fields)]
+    alpha = statistics.ALPHA / max(1, sum(math.comb(size, 2) for size in sizes))
+
+    def gap(name: str, leader: str) -> Difference | None:
+        return _gap(tallies[name], tallies[leader], alpha)
+
+    boards = []
+    for field in fields:
+        most = max(reports[name].tasks for name in field.labels)
+        entries = [
+            Entry(name=name, label=label, mean_reward=own.mean_reward, doubt=_doubt(own, most, allowed))
+            for name, label in field.labels.items()
+            for own in [reports[name]]
+        ]
+        boards.append(_board(field.name, entries, gap))
+    return boards, _overall(boards, everywhere, gap) if everywhere else None
+
+
+def _contenders(fields: list[Field], tallies: Mapping[str, Tally]) -> list[str]:
+    """The labels that every field has, if a mean over the fields would make sense."""
+    in_range = all(0 <= t.least <= t.greatest <= 1 for t in tallies.values() if t.rewards)
+    if len(fields) < 2 or not in_range or len({field.tasks for field in fields}) < len(fields):
+        return []
+    labels = [set(field.labels.values()) for field in fields]
+    shared = [label for label in fields[0].labels.values() if all(label in own for own in labels)]
+    return shared if len(shared) > 1 else []
+
+
+def _doubt(variant: VariantReport, most_tasks: int, allowed: float) -> str | None:
+    ended = variant.planned - variant.pending
+    if variant.failed > allowed * ended:
+        return f"{variant.failed:,} of {ended:,} rollouts failed"
+    if 0 < variant.tasks < most_tasks / 2 and variant.ended != "precision":
+        return f"scored on only {variant.tasks:,} of {most_tasks:,} tasks"
+    return None
+
+
+def _gap(own: Tally, leader: Tally, alpha: float) -> Difference | None:
+    theirs = dict(leader.task_means())
+    changes = array("d", (mean - theirs[task] for task, mean in own.task_means() if task in theirs))
+    scale = statistics.scale_of(min(own.least, leader.least), max(own.greatest, leader.greatest))
+    return statistics.paired(changes, scale, alpha, sequential=own.sequential or leader.sequential)
+
+
+def _overall(
+    boards: list[Leaderboard], labels: list[str], gap: Callable[[str, str], Difference | None]
+) -> Leaderboard:
+    by_label = [{entry.label: entry for entry in board.entries} for board in boards]
+    entries = []
+    for label in labels:
+        own = [board[label] for board in by_label]
+        means = [entry.mean_reward for entry in own if entry.mean_reward is not None]
+        doubts = (f"{e.doubt} in {b.name}" for e, b in zip(own, boards, strict=True) if e.doubt)
+        mean = sum(means) / len(means) if len(means) == len(own) else None
+        entries.append(Entry(name=label, label=label, mean_reward=mean, doubt=next(doubts, None)))
+
+    def mean_gap(label: str, leader: str) -> Difference | None:
+        gaps = [found for board in by_label if (found := gap(board[label].name, board[leader].name))]
+        return statistics.averaged(gaps) if len(gaps) == len(boards) else None
+
+    return _board("Overall", entries, mean_gap)
+
+
+def _board(name: str, entries: list[Entry], gap: Callable[[str, str], Difference | None]) -> Leaderboard:
+    entries.sort(key=lambda entry: (entry.mean_reward is None, -(entry.mean_reward or 0)))
+    if scored := [entry for entry in entries if entry.mean_reward is not None]:
+        leader = next((entry for entry in scored if not entry.doubt), scored[0])
+        entries.sort(key=lambda entry: entry is not leader)
+        leader.standing = "leads"
+        for entry in entries[1 : len(scored)]:
+            entry.gap = gap(entry.name, leader.name)
+            worse = entry.gap and entry.gap.interval and entry.gap.interval[1] < 0
+            entry.standing = "behind" if worse else "unclear"
+    return Leaderboard(name, _verdict(entries), entries)
+
+
+def _verdict(entries: list[Entry]) -> str:
+    leader, *rest = entries
+    if leader.mean_reward is None:
+        return "No rollout has been scored."
+    others = [entry for entry in rest if entry.mean_reward is not None]
+    unclear = [entry.label for entry in others if entry.standing == "unclear"]
+    if not others:
+        said = f"{leader.label} has no scored rival."
+    elif not unclear:
+        said = f"{leader.label} wins, and its lead is real."
+    else:
+        names = (
+            " or ".join(unclear)
+            if len(unclear) <= _MOST_NAMED
+            else f"{len(unclear)} of the {len(others)} others"
+        )
+        said = f"No clear winner: {leader.label} leads, but is not shown to beat {names}."
+    if others and (unscored := len(rest) - len(others)):
+        said += f" {unscored} more {'has' if unscored == 1 else 'have'} no score."
+    if leader.doubt:
+        return f"{said} Take care: {leader.doubt}."
+    higher = next((entry for entry in others if (entry.mean_reward or 0) > leader.mean_reward), None)
+    return f"{said} {higher.label} has a higher mean, but is in doubt: {higher.doubt}." if higher else said

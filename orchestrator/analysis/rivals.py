@@ -1,0 +1,68 @@
+"""Tells which variants can be ranked against each other: those with the same tasks and the same rules."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import msgspec
+
+from orchestrator.analysis.runs import Run
+from orchestrator.analysis.scan import task_pages
+
+
+class _Body(msgspec.Struct):
+    row: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_decode_body = msgspec.json.Decoder(_Body).decode
+
+
+class Field(NamedTuple):
+    """A set of rivals."""
+
+    name: str
+    labels: dict[str, str]
+    """For each variant's name, the part that tells it from the others here."""
+    tasks: int
+    """Equal for fields with the same tasks."""
+
+
+def fields(run: Run) -> list[Field]:
+    digests = _digests(run)
+    grouped: dict[tuple[int, bytes], list[str]] = {}
+    for name, variant in run.variants.items():
+        grouped.setdefault((digests[name], msgspec.json.encode(variant.rules, order="sorted")), []).append(
+            name
+        )
+    everywhere, found = _shared(list(run.variants)), []
+    uses: Counter[str] = Counter()
+    for (digest, _), names in grouped.items():
+        own = [word for word in _shared(names) if word not in everywhere]
+        title = ",".join(word.removeprefix("tasks=") for word in own)
+        title = title or run.variants[names[0]].tasks.get("file") or "All tasks"
+        uses[title] += 1
+        labels = {name: ",".join(w for w in name.split(",") if w not in own) or name for name in names}
+        found.append(Field(title if uses[title] == 1 else f"{title} ({uses[title]})", labels, digest))
+    return found
+
+
+def _shared(names: list[str]) -> list[str]:
+    return [word for word in names[0].split(",") if all(word in name.split(",") for name in names)]
+
+
+def _digests(run: Run) -> dict[str, int]:
+    """Two sets with the same rows are the same tasks, though a sweep may word or order them differently."""
+    digests = dict.fromkeys(run.variants, 0)
+    if all(len({variant.source for variant in part.variants.values()}) == 1 for part in run.parts):
+        return digests
+    for part in run.parts:
+        of_set = {
+            source: sum(
+                hash((task_id, bytes(_decode_body(body or "{}").row)))
+                for page in task_pages(part, source, by_id=False, bodies=True)
+                for _, task_id, _, body in page
+            )
+            for source in {variant.source for variant in part.variants.values()}
+        }
+        for name, variant in part.variants.items():
+            digests[name] += of_set[variant.source]
+    return digests

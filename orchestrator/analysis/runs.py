@@ -1,0 +1,160 @@
+"""Opens one run: a directory, or the shards of one experiment. Whatever would mix experiments is refused."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from orchestrator import codec
+from orchestrator.errors import ConfigError
+from orchestrator.ledger import files
+from orchestrator.ledger.differences import differences
+
+_ONLY_SHARDS = "Only the shards of one job are read together. To set two runs side by side: rollout compare"
+_MOST_NAMED = 12
+
+
+class Variant(msgspec.Struct):
+    """A row of the table `variants`."""
+
+    no: int
+    name: str
+    identity: dict[str, Any]
+    tasks: dict[str, Any]
+    settings: dict[str, Any]
+    fingerprint: str | None
+    samples: int
+    source: int
+    task_set: int
+    planned: int
+    ended: str | None
+    precision: float | None
+    pass_threshold: float
+    prompt_price: float | None
+    completion_price: float | None
+
+    def cost(self, prompt_tokens: int, completion_tokens: int) -> float | None:
+        if self.prompt_price is None or self.completion_price is None:
+            return None
+        return (prompt_tokens * self.prompt_price + completion_tokens * self.completion_price) / 1e6
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        """What a reward means. Variants that differ here are not rivals."""
+        return {key: self.identity.get(key) for key in ("environment", "graders")}
+
+
+class Part(NamedTuple):
+    folder: Path
+    db: sqlite3.Connection
+    variants: dict[str, Variant]
+    shard: tuple[int, int] | None
+
+
+class Run(NamedTuple):
+    parts: list[Part]
+    variants: dict[str, Variant]
+    """`planned` is over all parts. Row numbers hold only within a part: take those from there."""
+    on_demand: bool
+    missing: str | None
+    """Says which shards are absent."""
+
+    @property
+    def name(self) -> str:
+        first, others = self.parts[0].folder, len(self.parts) - 1
+        return f"{first} and {others} more {'shard' if others == 1 else 'shards'}" if others else str(first)
+
+
+@contextlib.contextmanager
+def open_run(folders: Sequence[Path]) -> Iterator[Run]:
+    with contextlib.ExitStack() as stack:
+        found = [shard for folder in folders for shard in _shards_in(folder)]
+        parts = [_part(folder, stack.enter_context(files.reading(folder))) for folder in found]
+        if len(parts) > 1:
+            _check_shards(parts)
+        variants: dict[str, Variant] = {}
+        for part in parts:
+            for name, variant in part.variants.items():
+                known = variants.get(name)
+                planned = variant.planned + (known.planned if known else 0)
+                variants[name] = msgspec.structs.replace(known or variant, planned=planned)
+        yield Run(parts, variants, bool(files.get_meta(parts[0].db, "on_demand")), _missing(parts))
+
+
+def listed(names: Sequence[str], separator: str = ", ") -> str:
+    more = len(names) - _MOST_NAMED
+    return separator.join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _shards_in(folder: Path) -> list[Path]:
+    """A folder of shards stands for them."""
+    if (folder / files.LEDGER).is_file():
+        return [folder]
+    inside = sorted(path.parent for path in folder.glob(f"*/{files.LEDGER}"))
+    for path in inside:
+        with files.reading(path) as db:
+            if not files.get_meta(db, "shard"):
+                names = listed(list(map(str, inside)))
+                raise ConfigError(f"{folder} is not a run directory, but holds some. Give one of: {names}")
+    return inside or [folder]
+
+
+def _part(folder: Path, db: sqlite3.Connection) -> Part:
+    columns = ", ".join(["variants.no", *Variant.__struct_fields__[1:]])
+    rows = db.execute(f"SELECT {columns} FROM variants JOIN task_sets ON task_sets.no = source ORDER BY 1")
+    variants = {row[1]: Variant(*row[:2], *map(codec.loads, row[2:5]), *row[5:]) for row in rows.fetchall()}
+    index, _, count = (files.get_meta(db, "shard") or "").partition("/")
+    return Part(folder, db, variants, (int(index), int(count)) if count else None)
+
+
+def _check_shards(parts: list[Part]) -> None:
+    first, seen = parts[0], dict[int, Path]()
+    for part in parts:
+        if part.shard is None or first.shard is None:
+            raise ConfigError(f"{part.folder} was not run with --shard. {_ONLY_SHARDS}")
+        index, count = part.shard
+        if count != first.shard[1]:
+            raise ConfigError(
+                f"{first.folder} is one of {first.shard[1]} shards and {part.folder} one of {count}, "
+                "so their tasks may overlap. Give the shards of one split."
+            )
+        if index in seen:
+            raise ConfigError(
+                f"{seen[index]} and {part.folder} overlap: both are shard {index}/{count}. Give only one."
+            )
+        seen[index] = part.folder
+        if change := next(_changes(first, part), None):
+            raise ConfigError(
+                f"{first.folder} and {part.folder} are not one experiment: {change}.\n{_ONLY_SHARDS}"
+            )
+
+
+def _changes(first: Part, other: Part) -> Iterator[str]:
+    for name, variant in (first.variants | other.variants).items():
+        old, new = first.variants.get(name), other.variants.get(name)
+        if old is None or new is None:
+            if variant.ended != "removed":
+                yield f"only {(first if old else other).folder} has the variant {name}"
+            continue
+        yield from differences(_experiment(old), _experiment(new))
+        if len({old.fingerprint, new.fingerprint} - {None}) > 1 and not (old.ended or new.ended):
+            yield f"they read different versions of {variant.tasks.get('file')}, or with other settings"
+
+
+def _experiment(variant: Variant) -> dict[str, Any]:
+    shared = {"rollouts_per_task": variant.samples, "pass_threshold": variant.pass_threshold}
+    return variant.identity | shared | {"tasks": variant.tasks}
+
+
+def _missing(parts: list[Part]) -> str | None:
+    if parts[0].shard is None:
+        return None
+    count, present = parts[0].shard[1], {part.shard for part in parts}
+    absent = [f"{index}/{count}" for index in range(1, count + 1) if (index, count) not in present]
+    if not absent:
+        return None
+    subject = f"Shard {absent[0]} is" if len(absent) == 1 else f"Shards {listed(absent)} are"
+    return f"{subject} missing: this covers {len(parts)} of {count}. Name every shard's directory."

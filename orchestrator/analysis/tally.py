@@ -1,0 +1,228 @@
+"""Gathers one variant's figures. Only scored rollouts enter them, and each comes with its denominator.
+
+It keeps a few packed numbers for each rollout and task, so that percentiles and pairings are exact.
+"""
+
+import math
+import operator
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orchestrator.analysis import statistics
+from orchestrator.analysis.breakdown import Column, in_order
+from orchestrator.analysis.figures import Mean, Slice, VariantReport
+from orchestrator.analysis.runs import Variant
+from orchestrator.analysis.scan import Columns, TaskRow
+from orchestrator.analysis.statistics import Interval, Scale
+from orchestrator.analysis.summary import FailureCount
+from orchestrator.ledger.records import Key, decode_scores
+
+_USUAL_KS = {*range(1, 9), 10, 100, *(2**power for power in range(11))}
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+# Weights that add up to 1 may fall short of it by a rounding error.
+_ROUNDING = 1e-9
+
+
+class Place(NamedTuple):
+    """Where a rollout is stored."""
+
+    part: int
+    key: Key
+
+
+class Tally:
+    def __init__(self, variant: Variant, columns: Sequence[Column], *, on_demand: bool) -> None:
+        self.variant = variant
+        self.sequential = variant.precision is not None
+        self.least, self.greatest = math.inf, -math.inf
+        self.examples: dict[str, Place] = {}
+        self.failure_examples: dict[tuple[str, str], Place] = {}
+        self.rewards = array("d")
+        self.finished: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.versions: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._columns, self._on_demand = columns, on_demand
+        # One item for each task with a scored rollout.
+        self._ids, self._totals, self._counts = array("q"), array("d"), array("L")
+        self._places = [array("H") for _ in columns]
+        self._in_order: int | None = None
+        self._failed_at = [Counter[int]() for _ in columns]
+        self._groups: Counter[tuple[int, int]] = Counter()
+        self._scores: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._failures: dict[tuple[str, str], FailureCount] = {}
+        self._stops: Counter[str] = Counter()
+        self._sums: Counter[str] = Counter()
+        self._stages = dict.fromkeys(("policy", "environment", "grading"), 0.0)
+        self._seconds = array("d")
+
+    def add(
+        self, part: int, tasks: list[TaskRow], places: list[dict[int, int]], rows: dict[str, Columns]
+    ) -> None:
+        """`places` gives, for each column, the place of each task's value."""
+        ended: Counter[int] = Counter()
+        for status, columns in rows.items():
+            self._sums.update(prompt=sum(columns.prompt_tokens), completion=sum(columns.completion_tokens))
+            if status in ("scored", "failed", "cancelled"):
+                self.finished[status].extend(columns.finished)
+                ended.update(columns.task if self.sequential else ())
+        rewards: defaultdict[int, list[float]] = defaultdict(list)
+        if scored := rows.get("scored"):
+            self._add_scored(part, scored)
+            for task, reward in zip(scored.task, scored.reward, strict=True):
+                rewards[task].append(reward)
+        if failed := rows.get("failed"):
+            self._add_failed(part, failed)
+            for counts, of_task in zip(self._failed_at, places, strict=True):
+                counts.update(map(of_task.__getitem__, failed.task))
+        self._add_tasks(tasks, places, rewards, ended)
+
+    def _add_tasks(
+        self,
+        tasks: list[TaskRow],
+        places: list[dict[int, int]],
+        rewards: dict[int, list[float]],
+        ended: Counter[int],
+    ) -> None:
+        passes = (self.variant.pass_threshold - _ROUNDING).__le__
+        watched = self.sequential and not self._on_demand
+        for no, task_id, _, _ in tasks if rewards or watched else ():
+            if watched and self._in_order is None and ended[no] < self.variant.samples:
+                self._in_order = len(self._ids)
+            if not (own := rewards.get(no)):
+                continue
+            self._groups[len(own), sum(map(passes, own))] += 1
+            if self._on_demand and self._ids and self._ids[-1] == hash(task_id):  # drawn again
+                self._totals[-1] += sum(own)
+                self._counts[-1] += len(own)
+                continue
+            self._ids.append(hash(task_id))
+            self._totals.append(sum(own))
+            self._counts.append(len(own))
+            for kept, of_task in zip(self._places, places, strict=True) if places else ():
+                kept.append(of_task[no])
+
+    def _add_scored(self, part: int, rows: Columns) -> None:
+        if (greatest := max(rows.reward)) > self.greatest:
+            self.greatest, self.examples["highest"] = (
+                greatest,
+                _place(part, rows, rows.reward.index(greatest)),
+            )
+        if (least := min(rows.reward)) < self.least:
+            self.least, self.examples["lowest"] = least, _place(part, rows, rows.reward.index(least))
+        self.rewards.extend(rows.reward)
+        self._seconds.extend(rows.seconds)
+        self._stops.update(rows.stop_reason)
+        self._sums["turns"] += sum(rows.turns)
+        for stage in self._stages:
+            self._stages[stage] += sum(getattr(rows, f"{stage}_s"))
+        for text, count in Counter(rows.scores).items():
+            for grader, score in decode_scores(text or "{}").items():
+                _add(self._scores[grader], score.value, count)
+                for metric, value in score.metrics.items():
+                    _add(self._scores[f"{grader}/{metric}"], value, count)
+        for version, reward in zip(rows.version, rows.reward, strict=True) if self._on_demand else ():
+            if version is not None:
+                _add(self.versions[version], reward, 1)
+
+    def _add_failed(self, part: int, rows: Columns) -> None:
+        for index, cause in enumerate(zip(rows.stage, rows.kind, strict=True)):
+            if cause not in self._failures:
+                self._failures[cause] = FailureCount(*cause, 0, rows.message[index])
+                self.failure_examples[cause] = _place(part, rows, index)
+            self._failures[cause].count += 1
+
+    @property
+    def scale(self) -> Scale:
+        return statistics.scale_of(self.least, self.greatest)
+
+    def task_means(self) -> "zip[tuple[int, float]]":
+        """By the hash of the task's id. Under a precision target, only up to the first unfinished task."""
+        return zip(
+            self._ids[: self._in_order], map(operator.truediv, self._totals, self._counts), strict=False
+        )
+
+    def report(self) -> VariantReport:
+        variant, ended = self.variant, {status: len(times) for status, times in self.finished.items()}
+        scored, seconds = len(self.rewards), sorted(self._seconds)
+        most = max((size for size, _ in self._groups), default=0)
+        ks = sorted(k for k in _USUAL_KS | {variant.samples} if k <= most)
+        enough = {k: [(*group, n) for group, n in self._groups.items() if group[0] >= k] for k in ks}
+        tasks = {k: sum(n for _, _, n in groups) for k, groups in enough.items()}
+        at_k, all_k = (
+            {str(k): sum(n * chance(size, passed, k) for size, passed, n in enough[k]) / tasks[k] for k in ks}
+            for chance in (statistics.pass_at_k, statistics.pass_all_k)
+        )
+        waiting = max(0.0, sum(seconds) - self._stages["policy"] - self._stages["environment"])
+        stages = self._stages | {"waiting": waiting}
+        return VariantReport(
+            name=variant.name,
+            settings=variant.settings,
+            ended=variant.ended,
+            # A live run's plan may have grown since it was read.
+            planned=max(variant.planned, sum(ended.values())),
+            scored=scored,
+            failed=ended.get("failed", 0),
+            cancelled=ended.get("cancelled", 0),
+            pending=max(0, variant.planned - sum(ended.values())),
+            tasks=len(self._ids),
+            mean_reward=sum(self._totals) / scored if scored else None,
+            ci95=self._interval(self._totals, self._counts, self._in_order),
+            ci_method="sequential" if self.sequential else "clustered",
+            pass_threshold=variant.pass_threshold,
+            pass_at_k=at_k,
+            pass_all_k=all_k,
+            pass_at_k_tasks={str(k): count for k, count in tasks.items()},
+            scores={key: Mean(total / count, int(count)) for key, (total, count) in self._scores.items()},
+            by={column.name: self._slices(index) for index, column in enumerate(self._columns)},
+            stop_reasons=dict(self._stops.most_common()),
+            failures=sorted(self._failures.values(), key=lambda failure: -failure.count),
+            prompt_tokens=self._sums["prompt"],
+            completion_tokens=self._sums["completion"],
+            cost=variant.cost(self._sums["prompt"], self._sums["completion"]),
+            mean_turns=self._sums["turns"] / scored if scored else None,
+            latency_s={
+                name: statistics.percentile(seconds, at) for name, at in _PERCENTILES.items() if scored
+            },
+            stage_s={stage: total / scored for stage, total in stages.items() if scored},
+        )
+
+    def _interval(
+        self, totals: Sequence[float], counts: Sequence[int], usable: int | None
+    ) -> Interval | None:
+        if not self.sequential:
+            return statistics.mean_interval(totals, counts, self.scale)
+        means = array("d", map(operator.truediv, totals[:usable], counts))
+        if (interval := statistics.sequential_interval(means, self.scale)) is None:
+            return None
+        mean = sum(totals) / sum(counts)  # over rollouts, and over more tasks, so it could lie outside
+        return min(interval[0], mean), max(interval[1], mean)
+
+    def _slices(self, index: int) -> list[Slice]:
+        failed, places = self._failed_at[index], self._places[index]
+        members = {place: (array("d"), array("L")) for place in {*places, *failed}}
+        for place, total, count in zip(places, self._totals, self._counts, strict=True):
+            members[place][0].append(total)
+            members[place][1].append(count)
+        values, usable = self._columns[index].values, Counter(places[: self._in_order])
+        slices = [
+            Slice(
+                values[place],
+                len(totals),
+                sum(counts),
+                failed[place],
+                sum(totals) / sum(counts) if counts else None,
+                self._interval(totals, counts, usable[place]),
+            )
+            for place, (totals, counts) in members.items()
+        ]
+        return sorted(slices, key=lambda entry: in_order(entry.value))
+
+
+def _add(sums: list[float], value: float, count: int) -> None:
+    sums[0] += value * count
+    sums[1] += count
+
+
+def _place(part: int, rows: Columns, index: int) -> Place:
+    return Place(part, Key(rows.task[index], rows.variant[index], rows.sample[index]))

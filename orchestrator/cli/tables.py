@@ -1,0 +1,229 @@
+"""How reports and comparisons look in a terminal."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from orchestrator.analysis.compare import Comparison, Pair, Side
+from orchestrator.analysis.figures import Entry, Leaderboard, Report, VariantReport
+from orchestrator.cli.text import counted, money, number, one_line, seconds, signed, span
+from orchestrator.cli.views import ENDINGS, Rows, detail_rows, print_rows
+
+_STYLES = {"leads": "bold green", "unclear": "yellow", "better": "green", "worse": "red", "unscored": "dim"}
+_METHODS = {"sequential": ", valid under repeated looks"}
+_MOST_CHANGED = 5
+_MOST_FAILING = 10
+_VERDICTS = {
+    "better": "The candidate is better, and the difference is real.",
+    "worse": "The candidate is worse, and the difference is real.",
+    "unclear": "No difference is shown: chance could explain this one.",
+}
+
+
+def _table(console: Console, rows: Sequence[Sequence[str]], styles: Sequence[str] = ()) -> None:
+    """The first row is the heading. Empty columns are left out, and no figure is ever cut to fit."""
+    columns = [[one_line(cell) for cell in column] for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(cell_len, column)) for column in columns]
+    for index, cells in enumerate(zip(*columns, strict=True)):
+        line = "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)
+        )
+        style = "dim" if index == 0 else _STYLES.get(styles[index - 1], "") if styles else ""
+        console.print(f"  {line.rstrip()}", style=style, soft_wrap=True)
+    console.print()
+
+
+def print_report(console: Console, report: Report, *, details: bool) -> None:
+    variants = {variant.name: variant for variant in report.variants}
+    several = len(variants) > 1
+    for variant in report.variants if details or not several else ():
+        print_rows(console, _variant_rows(variant, alone=not several))
+        console.print()
+    for board in report.leaderboards:
+        if several:
+            _print_board(console, board, variants)
+        _print_breakdowns(console, board, variants)
+    if report.overall:
+        _print_overall(console, report.overall, len(report.leaderboards))
+    print_rows(console, _closing_rows(report, details=details) if several else detail_rows(report.summary))
+
+
+def _closing_rows(report: Report, *, details: bool) -> Rows:
+    summary, rows = report.summary, []
+    if any(len(board.entries) > 1 for board in report.leaderboards):
+        meaning = (
+            "Gaps are paired by task and allow for every pair of rivals; unclear means not shown to be worse."
+        )
+        rows.append(("Method", meaning))
+    if any(variant.ci_method == "sequential" for variant in report.variants):
+        rows.append(("Method", "* has a precision target, so its intervals stay valid under repeated looks."))
+    rows += [("Rollouts", _progress(summary.scored, summary.planned, summary.failed, summary.pending))]
+    rows += detail_rows(summary)
+    return rows if details else [*rows, ("Next", "--details lists every figure; --html FILE draws them.")]
+
+
+def _progress(scored: int, planned: int, failed: int, pending: int) -> str:
+    cancelled = planned - scored - failed - pending
+    others = counted({"failed": failed, "cancelled": cancelled, "pending": pending})
+    return f"{scored:,} of {planned:,} scored" + (others and f"; {others}")
+
+
+def _mean(value: float | None) -> str:
+    return "-" if value is None else number(value)
+
+
+def _standing(entry: Entry) -> str:
+    return f"{entry.standing} {signed(entry.gap.mean)}" if entry.gap else entry.standing
+
+
+def _print_board(console: Console, board: Leaderboard, variants: dict[str, VariantReport]) -> None:
+    own, ranked = [variants[entry.name] for entry in board.entries], len(board.entries) > 1
+    k = max((k for variant in own for k in variant.pass_at_k), key=int, default="1")
+    print_rows(console, [(one_line(board.name), board.verdict if ranked else "")])
+    rows = [["variant", "mean", "95% interval", "standing", f"pass@{k}", "scored", "failed", "cost"]]
+    for entry, variant in zip(board.entries, own, strict=True):
+        rows.append(
+            [
+                entry.label + (" *" if variant.ci_method == "sequential" else ""),
+                _mean(variant.mean_reward),
+                span(variant.ci95) if variant.scored else "",
+                _standing(entry) if ranked else "",
+                f"{variant.pass_at_k[k]:.3f}" if k in variant.pass_at_k else "",
+                f"{variant.scored:,}/{variant.planned:,}"
+                + (" (removed)" if variant.ended == "removed" else ""),
+                f"{variant.failed:,}" if variant.failed else "",
+                "" if variant.cost is None else money(variant.cost),
+            ]
+        )
+    _table(console, rows, [entry.standing for entry in board.entries] if ranked else ())
+
+
+def _print_overall(console: Console, board: Leaderboard, count: int) -> None:
+    print_rows(console, [(board.name, board.verdict)])
+    rows = [["variant", f"mean of {count}", "standing", "interval of the gap", "doubt"]]
+    for entry in board.entries:
+        gap = span(entry.gap.interval, signs=True) if entry.gap else ""
+        rows.append([entry.label, _mean(entry.mean_reward), _standing(entry), gap, entry.doubt or ""])
+    _table(console, rows, [entry.standing for entry in board.entries])
+
+
+def _print_breakdowns(console: Console, board: Leaderboard, variants: dict[str, VariantReport]) -> None:
+    for column in variants[board.entries[0].name].by:
+        rows = [
+            [
+                entry.label if len(board.entries) > 1 else "",
+                "(none)" if part.value is None else part.value or '""',
+                _mean(part.mean_reward),
+                span(part.ci95),
+                f"{part.tasks:,}",
+                f"{part.scored:,}",
+                f"{part.failed:,}" if part.failed else "",
+            ]
+            for entry in board.entries
+            for part in variants[entry.name].by[column]
+        ]
+        if rows:
+            _table(console, [["variant", column, "mean", "95% interval", "tasks", "scored", "failed"], *rows])
+
+
+def _variant_rows(variant: VariantReport, *, alone: bool) -> Rows:
+    progress = _progress(variant.scored, variant.planned, variant.failed, variant.pending)
+    rows = [("Variant", variant.name), ("Rollouts", progress + ENDINGS.get(variant.ended or "", ""))]
+    if variant.mean_reward is not None:
+        interval = f"95% interval{_METHODS.get(variant.ci_method, '')}: {span(variant.ci95)}"
+        over = f"over {variant.scored:,} rollouts of {variant.tasks:,} tasks"
+        rows.append(("Reward", f"mean {number(variant.mean_reward)} ({interval}) {over}"))
+    for k, value in variant.pass_at_k.items():
+        meaning = f"a pass is a reward of at least {variant.pass_threshold:g}"
+        more = meaning if k == "1" else f"pass^{k} {variant.pass_all_k[k]:.3f}"
+        rows.append((f"pass@{k}", f"{value:.3f} over {variant.pass_at_k_tasks[k]:,} tasks; {more}"))
+    for name, score in variant.scores.items() if len(variant.scores) > 1 else ():
+        rows.append(("Score", f"{one_line(name)}: mean {number(score.mean)} over {score.count:,} rollouts"))
+    for label, figures in (("Latency", variant.latency_s), ("Stages", variant.stage_s)):
+        if figures:
+            rows.append((label, ", ".join(f"{name} {seconds(value)}" for name, value in figures.items())))
+    if alone:  # the run's own totals say the rest
+        return rows
+    if variant.stop_reasons:
+        rows.append(("Endings", counted(variant.stop_reasons)))
+    rows.append(("Tokens", f"{variant.prompt_tokens:,} prompt, {variant.completion_tokens:,} completion"))
+    if variant.cost is not None:
+        rows.append(("Cost", money(variant.cost)))
+    for failure in variant.failures[:_MOST_FAILING]:
+        cause = f"{failure.stage} {one_line(failure.kind)}: {one_line(failure.example)}"
+        rows.append(("Failed", f"{failure.count:,} of {variant.planned:,}, {cause}"))
+    return rows
+
+
+def print_comparison(console: Console, comparison: Comparison, runs: tuple[str, str]) -> None:
+    pairs = comparison.pairs
+    if len(pairs) == 1:
+        _print_pair(console, pairs[0], runs)
+        notes = []
+    else:
+        rows = [
+            [
+                "baseline",
+                "candidate",
+                "from",
+                "to",
+                "difference",
+                "interval",
+                "verdict",
+                "tasks",
+                "up",
+                "down",
+            ]
+        ]
+        for pair in pairs:
+            rows.append(
+                [
+                    pair.baseline.name,
+                    "" if pair.candidate.name == pair.baseline.name else pair.candidate.name,
+                    _mean(pair.baseline.mean_reward),
+                    _mean(pair.candidate.mean_reward),
+                    "-" if pair.difference is None else signed(pair.difference),
+                    span(pair.interval, signs=True) + (" *" if pair.ci_method == "sequential" else ""),
+                    pair.verdict,
+                    *(f"{count:,}" for count in (pair.tasks, pair.improved, pair.worsened)),
+                ]
+            )
+        _table(console, rows, [pair.verdict for pair in pairs])
+        notes = [("Method", f"The {len(pairs)} intervals are widened so that all hold together at 95%.")]
+        if any(pair.ci_method == "sequential" for pair in pairs):
+            notes.append(("Method", "* stays valid under repeated looks, as a side has a precision target."))
+        notes.append(
+            ("Next", "Name one pair with --baseline and --candidate to see the tasks that changed most.")
+        )
+    own = [warning for pair in pairs for warning in pair.warnings]
+    print_rows(
+        console, [("Warning", warning) for warning in dict.fromkeys(own + comparison.warnings)] + notes
+    )
+
+
+def _print_pair(console: Console, pair: Pair, runs: tuple[str, str]) -> None:
+    def side(run: str, own: Side) -> str:
+        progress = _progress(own.scored, own.planned, own.failed, own.pending)
+        return f"{own.name} of {run}: mean {_mean(own.mean_reward)} on the paired tasks; {progress}"
+
+    rows = [("Baseline", side(runs[0], pair.baseline)), ("Candidate", side(runs[1], pair.candidate))]
+    if pair.difference is None:
+        rows.append(("Verdict", "No task has a score on both sides."))
+    else:
+        interval = f"95% interval{_METHODS.get(pair.ci_method, '')}: {span(pair.interval, signs=True)}"
+        rows.append(("Difference", f"{signed(pair.difference)} ({interval}) over {pair.tasks:,} tasks"))
+        rows.append(("Verdict", _VERDICTS[pair.verdict]))
+    same = pair.tasks - pair.improved - pair.worsened
+    counts = {"improved": pair.improved, "worsened": pair.worsened, "unchanged": same}
+    if tasks := counted(counts | {"scored on one side only": pair.unpaired}):
+        rows.append(("Tasks", tasks))
+    print_rows(console, rows)
+    console.print()
+    for title, changes in (("worsened most", pair.most_worsened), ("improved most", pair.most_improved)):
+        lines = [
+            [change.task_id, number(change.baseline), number(change.candidate), one_line(change.prompt, 60)]
+            for change in changes[:_MOST_CHANGED]
+        ]
+        if lines:
+            _table(console, [[title, "from", "to", "prompt"], *lines])

@@ -1,0 +1,112 @@
+"""The report as one page that needs nothing beside it."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from orchestrator.analysis.breakdown import in_order
+from orchestrator.analysis.figures import Entry, Leaderboard, Report, Slice, VariantReport
+from orchestrator.analysis.report import Analysis
+from orchestrator.analysis.runs import Run
+from orchestrator.analysis.tally import Place, Tally
+from orchestrator.ledger import reader
+from orchestrator.ledger.records import Key
+from orchestrator.viewer import charts, pages
+
+_PLOTTED = 5
+_SAMPLES_SCORED, _SAMPLES_FAILED = 12, 6
+_MOST_FAILURES = 50
+
+
+class _Cause(NamedTuple):
+    stage: str
+    kind: str
+    example: str
+    place: Place
+    counts: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+
+def render_report(run: Run, analysis: Analysis, *, served: bool = False) -> str:
+    report, tallies = analysis
+    variants = {variant.name: variant for variant in report.variants}
+    causes = _causes(report, tallies)
+    times = [end(own) for t in tallies.values() for own in t.finished.values() for end in (min, max)]
+    return pages.render(
+        "report.html",
+        served=served,
+        run=run,
+        report=report,
+        summary=report.summary,
+        variants=variants,
+        boards=[_board(board, variants, tallies) for board in report.leaderboards],
+        cells=[{entry.label: entry for entry in board.entries} for board in report.leaderboards],
+        causes=causes[:_MOST_FAILURES],
+        more_causes=max(0, len(causes) - _MOST_FAILURES),
+        period=(min(times), max(times)) if times else None,
+        throughput=charts.throughput(list(tallies.values()), min(times), max(times)) if times else None,
+        samples=_samples(run, report, tallies, causes),
+    )
+
+
+def _board(
+    board: Leaderboard, variants: dict[str, VariantReport], tallies: dict[str, Tally]
+) -> dict[str, Any]:
+    own = [variants[entry.name] for entry in board.entries]
+    plotted = [entry for entry in board.entries if entry.mean_reward is not None][:_PLOTTED]
+    figures = {entry.label: variants[entry.name] for entry in plotted}
+    raw = {entry.label: tallies[entry.name] for entry in plotted}
+    ends = [end for v in own if v.mean_reward is not None for end in (v.mean_reward, *(v.ci95 or ()))]
+    return {
+        "board": board,
+        "rows": list(zip(board.entries, own, strict=True)),
+        "axis": charts.axis_over(ends),
+        "k": max((k for variant in own for k in variant.pass_at_k), key=int, default="1"),
+        "priced": any(variant.cost is not None for variant in own),
+        "plotted": figures,
+        "distribution": charts.distribution(raw) if raw else None,
+        "passes": charts.passes(figures) if raw else None,
+        "versions": charts.by_version(raw),
+        "slowest": max((sum(variant.stage_s.values()) for variant in figures.values()), default=0) or 1,
+        "breakdowns": {column: _breakdown(column, board.entries, variants) for column in own[0].by},
+    }
+
+
+def _breakdown(
+    column: str, entries: list[Entry], variants: dict[str, VariantReport]
+) -> tuple[list[str | None], dict[str, dict[str | None, Slice]]]:
+    rows = {entry.label: {part.value: part for part in variants[entry.name].by[column]} for entry in entries}
+    return sorted({value for row in rows.values() for value in row}, key=in_order), rows
+
+
+def _causes(report: Report, tallies: dict[str, Tally]) -> list[_Cause]:
+    causes: dict[tuple[str, str], _Cause] = {}
+    failures = [(variant.name, failure) for variant in report.variants for failure in variant.failures]
+    for name, failure in sorted(failures, key=lambda pair: -pair[1].count):
+        key = failure.stage, failure.kind
+        cause = causes.setdefault(key, _Cause(*key, failure.example, tallies[name].failure_examples[key], {}))
+        cause.counts[name] = failure.count
+    return sorted(causes.values(), key=lambda cause: -cause.total)
+
+
+def _samples(run: Run, report: Report, tallies: dict[str, Tally], causes: list[_Cause]) -> Iterator[Any]:
+    """The extremes of the best variants, others if there is room, and failures. Read one at a time."""
+    ranks = itertools.zip_longest(*(board.entries for board in report.leaderboards))
+    entries = (entry for rank in ranks for entry in rank if entry)
+    extremes = (place for entry in entries for place in tallies[entry.name].examples.values())
+    places = list(dict.fromkeys([*extremes, *_spread(run)]))[:_SAMPLES_SCORED]
+    for part, key in places + [cause.place for cause in causes[:_SAMPLES_FAILED]]:
+        if found := reader.one(run.parts[part].db, key):
+            yield found
+
+
+def _spread(run: Run) -> Iterator[Place]:
+    db = run.parts[0].db
+    (last,) = db.execute("SELECT coalesce(max(task), 0) FROM rollouts").fetchone()
+    query = "SELECT task, variant, sample FROM rollouts WHERE task = ? AND status = 'scored' LIMIT 1"
+    for step in range(1, _SAMPLES_SCORED + 1):
+        for row in db.execute(query, (last * step // _SAMPLES_SCORED,)).fetchall():
+            yield Place(0, Key(*row))

@@ -1,0 +1,185 @@
+import contextlib
+import random
+import runpy
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from orchestrator.analysis import breakdown, scan
+from orchestrator.analysis.statistics import mean_interval, scale_of, sequential_interval
+from support import ROOT
+
+
+def passing(count, of=60, prefix="t"):
+    return {f"{prefix}{n}": [float(n < count)] for n in range(of)}
+
+
+def standings(board):
+    return {entry["label"]: entry["standing"] for entry in board["entries"]}
+
+
+def edit(run, statement):
+    with contextlib.closing(sqlite3.connect(run / "ledger.sqlite")) as db, db:
+        db.execute(statement)
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(scan, "_PAGE_ROWS", 14)
+
+
+def test_every_figure_of_a_variant(rollout, play):
+    rewards = {"a": [1, 0.5], "b": [0.5, 0], "c": [0, None], "d": [None, None], "e": [1, 1]}
+    levels = {"a": {"level": 10}, "b": {"level": 10}, "c": {"level": 9}, "d": {"level": "x"}, "e": {}}
+    tasks = [{"id": name, "prompt": name, "meta": level} for name, level in levels.items()]
+    prices = {"default": {"prompt": 1000, "completion": 2000}}
+    run = play("run", rewards, tasks=tasks, pass_threshold=0.5, prices=prices)
+    edit(run, "UPDATE rollouts SET seconds = task, policy_s = 0.5, environment_s = 0.25, grading_s = 2")
+    (variant,) = rollout.json("report", run, "--by", "meta.level")["variants"]
+    assert variant["mean_reward"] == 4 / 7
+    assert (variant["pass_at_k"], variant["pass_all_k"]) == ({"1": 0.625, "2": 1}, {"1": 0.625, "2": 2 / 3})
+    assert (variant["prompt_tokens"], variant["completion_tokens"], variant["cost"]) == (70, 35, 0.14)
+    assert variant["stop_reasons"] == {"done": 7}
+    assert [(f["stage"], f["kind"], f["count"]) for f in variant["failures"]] == [("policy", "scripted", 3)]
+    assert variant["latency_s"] == {"p50": 2, "p90": 5, "p99": 5, "max": 5}
+    stages = {"policy": 0.5, "environment": 0.25, "grading": 2, "waiting": 19 / 7 - 0.75}
+    assert variant["stage_s"] == pytest.approx(stages)
+    slices = [(s["value"], s["scored"], s["failed"], s["mean_reward"]) for s in variant["by"]["meta.level"]]
+    assert slices == [("9", 1, 1, 0), ("10", 4, 0, 0.5), ("x", 0, 2, None), (None, 2, 0, 1)]
+    assert "(none)" in rollout("report", run, "--by", "meta.level").stdout
+
+
+def test_a_column_that_cannot_be_used_is_named(rollout, play, monkeypatch):
+    run = play("run", passing(2, of=4))
+    assert "They have: id, prompt" in rollout("report", run, "--by", "levl", status=2).stderr
+    monkeypatch.setattr(breakdown, "MAX_VALUES", 3)
+    assert "more than 3 values" in rollout("report", run, "--by", "id", status=2).stderr
+
+
+def test_a_lead_is_real_only_when_the_paired_gap_says_so(rollout, play):
+    run = play("run", scripts={"weak": passing(10), "close": passing(38), "best": passing(40)})
+    (board,) = rollout.json("report", run)["leaderboards"]
+    assert list(standings(board).items()) == [("best", "leads"), ("close", "unclear"), ("weak", "behind")]
+    assert board["entries"][2]["gap"]["mean"] == -0.5
+    assert "No clear winner: best leads, but is not shown to beat close." in rollout("report", run).stdout
+    assert "Variant   weak" in rollout("report", run, "--details").stdout
+
+
+def test_among_many_equal_variants_none_is_called_worse(rollout, play):
+    rng = random.Random(1)
+    scripts = {f"v{n}": {f"t{t}": [rng.randrange(2)] for t in range(40)} for n in range(20)}
+    run = play("run", scripts=scripts)
+    (board,) = rollout.json("report", run)["leaderboards"]
+    assert set(standings(board).values()) == {"leads", "unclear"}
+    best, *_, worst = standings(board)
+    (alone,) = rollout.json("compare", run, "--baseline", best, "--candidate", worst)["pairs"]
+    assert alone["verdict"] == "worse"  # what picking the pair after the fact would have claimed
+
+
+def test_benchmarks_are_ranked_apart_and_wordings_of_one_together(rollout, play):
+    scripts = {
+        "good": passing(40, 40, "x") | passing(20, 40, "y"),
+        "poor": passing(20, 40, "x") | passing(0, 40, "y"),
+    }
+    extra = {"poor": {"tasks.system": "Be brief."}}
+    for name in "xy":
+        Path(f"{name}.csv").write_text("id,prompt\n" + "".join(f"t{n},{name}{n}\n" for n in range(40)))
+    run = play("run", scripts=scripts, extra=extra, tasks="x.csv", sweep={"tasks.path": ["x.csv", "y.csv"]})
+    report = rollout.json("report", run, "--html", "page.html")
+    boards = {board["name"]: standings(board) for board in [*report["leaderboards"], report["overall"]]}
+    assert boards == {name: {"good": "leads", "poor": "behind"} for name in ("x", "y", "Overall")}
+    assert [entry["mean_reward"] for entry in report["overall"]["entries"]] == [0.75, 0.25]
+    assert "Overall  good wins, and its lead is real." in rollout("report", run).stdout
+    pairs = rollout.json("compare", run, "--baseline", "poor")["pairs"]
+    assert [(p["baseline"]["name"], p["candidate"]["name"], p["difference"]) for p in pairs] == [
+        (f"poor,tasks={name}", f"good,tasks={name}", 0.5) for name in "xy"
+    ]
+    across = ("--baseline", "good,tasks=x", "--candidate", "good,tasks=y")
+    assert "40 ids name different tasks" in rollout("compare", run, *across, status=2).stderr
+
+
+def test_variants_with_other_graders_are_not_rivals(rollout, play):
+    async def lenient(trajectory):
+        return 1
+
+    run = play("run", scripts={"a": passing(1, 3), "b": passing(1, 3)}, extra={"b": {"graders": lenient}})
+    report = rollout.json("report", run, "--html", "page.html")
+    assert [len(board["entries"]) for board in report["leaderboards"]] == [1, 1] and not report["overall"]
+    (pair,) = rollout.json("compare", run, "--baseline", "a", "--candidate", "b")["pairs"]
+    assert "may not mean the same" in pair["warnings"][0]
+
+
+def test_a_variant_cannot_win_by_failing_the_hard_tasks(rollout, play):
+    dodger = {task: [reward or None] for task, (reward,) in passing(20).items()}
+    scripts = {"dodger": dodger, "honest": passing(40), "broken": {task: [None] for task in dodger}}
+    run = play("run", scripts=scripts, max_failure_rate=1)
+    edit(run, "UPDATE meta SET value = 0.05 WHERE key = 'max_failure_rate'")
+    (board,) = rollout.json("report", run, "--html", "page.html")["leaderboards"]
+    assert standings(board) == {"honest": "leads", "dodger": "unclear", "broken": "unscored"}
+    assert "dodger has a higher mean, but is in doubt: 40 of 60 rollouts failed" in board["verdict"]
+
+
+def test_a_precision_target_gets_the_sequential_interval_over_the_finished_start(rollout, play):
+    rewards = {f"t{n}": [n % 2] for n in range(200)}
+    tasks = {"rows": [{"id": task, "prompt": task} for task in rewards], "shuffle": 1}
+    run = play("run", rewards, tasks=tasks, precision=0.001)
+    edit(run, "DELETE FROM rollouts WHERE task = 101")
+    (variant,) = rollout.json("report", run)["variants"]
+    first = [row["reward"] for row in rollout.rows(run)[:100]]
+    assert variant["ci_method"] == "sequential"
+    assert variant["ci95"] == pytest.approx(sequential_interval(first, scale_of(0, 1)))
+    assert "valid under repeated looks" in rollout("report", run, "--html", "page.html").stdout
+    assert "valid under repeated looks" in (run.parent / "page.html").read_text()
+    assert rollout.json("compare", run, run)["pairs"][0]["ci_method"] == "sequential"
+
+
+async def test_a_task_drawn_many_times_is_one_cluster(rollout, job):
+    async with job("run", {f"t{n}": [n % 2] * 2 for n in range(10)}) as engine:
+        for step in range(4):
+            await engine.collect(groups=10, policy_version=step)
+    report = rollout.json("report", engine.out, "--html", "page.html")
+    (variant,) = report["variants"]
+    assert (variant["scored"], variant["tasks"], variant["pass_at_k_tasks"]["2"]) == (80, 10, 40)
+    assert variant["ci95"] == pytest.approx(mean_interval([0, 1] * 5, [1] * 10, scale_of(0, 1)))
+    assert "mix policy versions" in report["summary"]["warnings"][0]
+    assert "by policy version" in (engine.out.parent / "page.html").read_text()
+    assert rollout.json("compare", engine.out, engine.out)["pairs"][0]["tasks"] == 10
+
+
+def test_a_run_with_no_rollouts(rollout, play):
+    run = play("run", scripts={"a": passing(1, 2), "b": passing(1, 2)}, start=False)
+    report = rollout.json("report", run, "--html", "page.html", "--by", "id")
+    assert [(v["pending"], v["mean_reward"], v["ci95"]) for v in report["variants"]] == [(2, None, None)] * 2
+    assert "No rollout has been scored" in rollout("report", run, "--details").stdout
+    assert "No task has a score" in rollout("compare", run).stdout and rollout.rows(run) == []
+    for command in ("report", "compare"):
+        rollout(command, run, "--fail-under", -1, status=1)
+
+
+@pytest.mark.parametrize(
+    "rewards", [[0, 0], [-7.5, -7.5], [1e-300, 2e-300], [1.7e308, -1.7e308], range(-20, 20)]
+)
+def test_any_rewards_can_be_ranked_and_drawn(rollout, play, rewards):
+    script = {f"t{n}": [reward] for n, reward in enumerate(rewards)}
+    page = rollout("report", play("run", scripts={"a": script, "b": script}), "--html", "-").stdout
+    assert "No clear winner" in page and '"nan' not in page
+
+
+def test_the_gate_needs_a_good_mean_over_the_whole_run(rollout, play):
+    run = play("run", scripts={"a": passing(5, 10), "b": passing(7, 10)})
+    rollout("report", run, "--fail-under", 0.5)
+    said = rollout("report", run, "--fail-under", 0.6, status=1).stderr
+    assert "a has mean 0.5" in said and "b has" not in said
+    rollout("report", run, "--fail-under", "nan", status=1)
+    failed = "status = 'failed', reward = NULL, stage = 's', kind = 'k', message = ''"
+    edit(run, f"UPDATE rollouts SET {failed} WHERE task = 9")
+    assert "max_failure_rate" in rollout("report", run, "--fail-under", 0.5, status=1).stderr
+    edit(run, "DELETE FROM rollouts WHERE task = 9")
+    assert "needs the whole run" in rollout("report", run, "--fail-under", 0.5, status=1).stderr
+
+
+def test_the_benchmark_builds_a_ledger_that_the_report_reads(rollout, out):
+    runpy.run_path(str(ROOT / "benchmarks/million_rows.py"))["build"](out, 320, 4, 4)
+    report = rollout.json("report", out)
+    assert report["complete"] and len(rollout.rows(out)) == report["summary"]["planned"] == 320
