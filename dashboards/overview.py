@@ -21,7 +21,7 @@ _ROWS = {
         Panel(
             "Limited by",
             "none",
-            "What to change to go faster: a stage's limit, concurrency, or this process's cpu. "
+            "What to change to go faster: a stage's limit, concurrency, or cpu. "
             "With tail, only the last rollouts are left; with none, the run is idle.",
             {NAMED + ": {{limit}}": now("limited_by", f"{STAGE}, limit")},
             "names",

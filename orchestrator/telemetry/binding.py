@@ -13,7 +13,7 @@ class Binding(NamedTuple):
 
 
 def binding(t: Telemetry) -> Binding:
-    """The limit is one that callers wait for, or `concurrency`, `cpu`, `tail`, `delivery` or `none`."""
+    """A limit that callers wait for, or else what the run as a whole is short of."""
     scheduler = t.stage("scheduler")
     rolling = t.outcomes.total() < t.planned
     waits = [
@@ -34,4 +34,6 @@ def binding(t: Telemetry) -> Binding:
         return Binding(scheduler, "none")  # stopped, or waiting for the trainer
     if t.recent_lag > _BUSY_LOOP_LAG_S:
         return Binding(scheduler, "cpu")
+    if t.workers.recent_lag > _BUSY_LOOP_LAG_S:
+        return Binding(scheduler, "worker_cpu")
     return Binding(scheduler, "concurrency" if scheduler.queued else "tail")

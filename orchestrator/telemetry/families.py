@@ -23,7 +23,7 @@ _LIMITS = {
     "policy": (*_ENDPOINT_LIMITS, "tokens_per_minute", "paused"),
     "judge": (*_ENDPOINT_LIMITS, "tokens_per_minute"),
     "http_grader": _ENDPOINT_LIMITS,
-    "sessions": ("sessions",),
+    "sessions": ("sessions", "workers"),
     "grading": ("graders", "workers"),
     "ledger": ("disk",),
     "feedback": ("rate_limit", "retry_after", "outage"),

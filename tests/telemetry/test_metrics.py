@@ -161,6 +161,8 @@ def test_the_limit_is_the_one_that_the_terminal_names():
     t.stage("feedback", "hook").waiting["rate_limit"] = 50
     t.stage("policy").waiting["requests_per_minute"] = 1
     assert says("concurrency", "concurrency (20)")
+    t.workers.recent_lag = 1
+    assert says("worker_cpu", "workers' CPU")
     t.recent_lag = 1
     assert says("cpu", "CPU")
     t.stage("policy").waiting["max_concurrency"] = 15
