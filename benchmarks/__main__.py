@@ -64,7 +64,7 @@ def _parse() -> argparse.Namespace:
     for flag, known in (("--workloads", WORKLOADS), ("--contenders", CONTENDERS)):
         add(flag, type=_names(known), default=list(known), metavar="A,B", help=f"of {', '.join(known)}")
     add("--quick", action="store_true", help="a tenth of each size and one round: a check, not a figure")
-    add("--repeats", type=_count, metavar="N", help="rounds of compare (3)")
+    add("--repeats", type=_count, metavar="N", help="rounds of compare (3, of which peers play 2)")
     add("--rollouts", type=_count, metavar="N", help="in compare, for every workload and contender")
     add("--concurrency", type=_count, metavar="N", help="in compare (256, and 32 for tokens)")
     add("--million", action="store_true", help="in scale, also run a million rollouts, and resume as many")
@@ -134,8 +134,10 @@ def _sized(workload: Workload, options: argparse.Namespace) -> Workload:
 
 def _compare(options: argparse.Namespace, contenders: list[Contender], scratch: Path, report: Report) -> str:
     repeats, entries = options.repeats or (1 if options.quick else 3), []
+    peer_repeats = options.repeats or 2  # starting them takes most of the time
     for name in options.workloads:
-        entries += compare(_sized(WORKLOADS[name], options), contenders, repeats, scratch)
+        workload = _sized(WORKLOADS[name], options)
+        entries += compare(workload, contenders, scratch, repeats=repeats, peer_repeats=peer_repeats)
     report["compare"] = [dataclasses.asdict(entry) for entry in entries]
     report["failures"] += [f"{e.contender} on {e.workload}: {e.failure}" for e in entries if e.failure]
     return tables.comparison(entries)
@@ -170,7 +172,8 @@ def _standalone(part: str, report: Report) -> str:
     if done.returncode:
         report["failures"].append(f"{part}: it exited with {done.returncode}")
     report[part] = done.stdout
-    return done.stdout.rstrip()
+    text = done.stdout.rstrip()
+    return text if "\n|" in text else f"```text\n{text}\n```"
 
 
 def _machine(scratch: Path) -> dict[str, Any]:

@@ -72,7 +72,9 @@ def play(contender: Contender, workload: Workload, scratch: Path) -> Sample:
     )
 
 
-def compare(workload: Workload, contenders: list[Contender], repeats: int, scratch: Path) -> list[Entry]:
+def compare(
+    workload: Workload, contenders: list[Contender], scratch: Path, *, repeats: int, peer_repeats: int
+) -> list[Entry]:
     lineup = []
     for contender in contenders:
         if rollouts := workload.peer_rollouts if isinstance(contender, Peer) else workload.rollouts:
@@ -80,7 +82,7 @@ def compare(workload: Workload, contenders: list[Contender], repeats: int, scrat
     for repeat in range(repeats):
         # Back and forth, so that a machine that drifts favours nobody.
         for contender, entry in lineup[:: -1 if repeat % 2 else 1]:
-            if entry.failure is not None:
+            if entry.failure is not None or (isinstance(contender, Peer) and repeat >= peer_repeats):
                 continue
             label = f"{workload.name}, round {repeat + 1} of {repeats}, {contender.name}"
             try:
@@ -111,7 +113,7 @@ def _medians(entry: Entry) -> dict[str, float]:
 
 
 def _ratios(entry: Entry, bare: Entry) -> dict[str, float]:
-    rounds = list(zip(entry.samples, bare.samples, strict=True))
+    rounds = list(zip(entry.samples, bare.samples, strict=False))
     ratios = [entry.rollouts / own.seconds / (bare.rollouts / other.seconds) for own, other in rounds]
     figures = {"of_bare": statistics.median(ratios), "of_bare_low": min(ratios), "of_bare_high": max(ratios)}
     if entry.rollouts == bare.rollouts:  # start-up weighs more on a shorter run

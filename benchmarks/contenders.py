@@ -105,7 +105,7 @@ class Peer:
         return (self._home / "installed").exists()
 
     def version(self) -> str:
-        return (self._home / "installed").read_text().strip().replace("==", " ")
+        return (self._home / "installed").read_text().strip()
 
     def prepare(self, workload: Workload, url: str, folder: Path) -> Launch:
         assert isolation.isolated()

@@ -51,7 +51,7 @@ def resume(rollouts: int, scratch: Path) -> Figures:
 
 
 def wide(rollouts: int, scratch: Path) -> Figures:
-    """The model answers nothing until every rollout has called it. The run starts with a shell's file limit."""
+    """The model answers nothing until every rollout has called. The run starts with a shell's file limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < rollouts + _SHELL_OPEN_FILES:
         raise Failed(f"it needs {rollouts + _SHELL_OPEN_FILES} open files, and `ulimit -Hn` allows {hard}")

@@ -7,7 +7,7 @@ from benchmarks.compare import Entry
 
 
 def comparison(entries: list[Entry]) -> str:
-    head = ["Workload", "Contender", "Rollouts", "Rollouts a second", "Of the bare loop", "With start-up"]
+    head = ["Workload", "Contender", "Runs", "Rollouts a second", "Of the bare loop", "With start-up"]
     head += ["CPU ms a rollout", "Peak MB", "Start-up s"]
     sound = [entry for entry in entries if entry.failure is None]
     if not sound:
@@ -15,7 +15,7 @@ def comparison(entries: list[Entry]) -> str:
     share = max(entry.figures["stand_in_cpu_share"] for entry in sound)
     return (
         f"{_table(head, map(_comparison_row, sound), words=2)}\n\n"
-        f"Rounds: {len(sound[0].samples)}. Figures are medians, with the lowest and highest ratio in brackets. "
+        "Figures are medians, with the ratios' range in brackets. "
         'Start-up lasts until the first model call, and of the speeds only "With start-up" counts it. '
         f"Every reward was the expected one. The stand-in used at most {share:.0%} of a contender's CPU."
     )
@@ -45,7 +45,13 @@ def _comparison_row(entry: Entry) -> list[str]:
     if ratio and len(entry.samples) > 1:
         ratio += f" ({shown['of_bare_low']} to {shown['of_bare_high']})"
     return [
-        *(entry.workload, entry.contender, f"{entry.rollouts:,}", shown["rollouts_per_s"], ratio),
+        *(
+            entry.workload,
+            entry.contender,
+            f"{len(entry.samples)} × {entry.rollouts:,}",
+            shown["rollouts_per_s"],
+            ratio,
+        ),
         shown.get("of_bare_with_start_up", ""),
         *(shown["cpu_ms_per_rollout"], shown["peak_mb"], shown["start_up_s"]),
     ]

@@ -31,12 +31,12 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("one-turn", 20_000, peer_rollouts=1024),
-        Workload("three-turns", 8000, peer_rollouts=512, turns=3),
-        Workload("openenv", 5000, turns=3, openenv=True),
-        Workload("feedback", 8000, feedback=True),
-        Workload("heavy-tail", 3000, median_latency_s=0.2),
-        Workload("tokens", 200, concurrency=32, tokens=32_768),
+        Workload("one-turn", 20_000, peer_rollouts=768),
+        Workload("three-turns", 6000, peer_rollouts=384, turns=3),
+        Workload("openenv", 4000, turns=3, openenv=True),
+        Workload("feedback", 5000, feedback=True),
+        Workload("heavy-tail", 2000, median_latency_s=0.2),
+        Workload("tokens", 128, concurrency=32, tokens=32_768),
     )
 }
 
