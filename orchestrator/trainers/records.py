@@ -1,0 +1,52 @@
+"""What the converters share."""
+
+from typing import NamedTuple
+
+from orchestrator.errors import ConfigError
+from orchestrator.types import Rollout, StopReason, TokenRecord
+
+NO_TOKENS = (
+    "the policy gave no token ids, so there is nothing to train on. Set policy.tokens to vllm, sglang or "
+    "llama.cpp, or return the ids from a Python policy."
+)
+
+
+class Response(NamedTuple):
+    ids: list[int]
+    mask: list[int]
+    logprobs: list[float] | None
+
+
+def records_of(rollout: Rollout) -> list[TokenRecord]:
+    """Those to train on: none for a rollout without a reward, however far it got."""
+    return rollout.trajectory.tokens if rollout.trajectory and rollout.reward is not None else []
+
+
+def response_of(record: TokenRecord, *, logprobs: bool, limit: int | None) -> Response:
+    """Both trainers want a number for every logprob, so a token that has none is masked."""
+    if limit is not None and limit < 1:
+        raise ConfigError("response_length must be at least 1")
+    ids, mask, known = record.response_ids[:limit], record.mask[:limit], record.logprobs[:limit]
+    if not logprobs:
+        return Response(ids, mask, None)
+    mask = [0 if value is None else bit for bit, value in zip(mask, known, strict=True)]
+    if not any(bit and value is not None for bit, value in zip(record.mask, record.logprobs, strict=True)):
+        raise ConfigError("the policy gave no logprobs. Ask it for them, or pass logprobs=False.")
+    return Response(ids, mask, [value or 0.0 for value in known])
+
+
+def was_cut(rollout: Rollout, record: TokenRecord, response: Response) -> bool:
+    ended = rollout.trajectory is not None and rollout.trajectory.stop_reason is StopReason.DONE
+    return not ended or len(response.ids) < len(record.response_ids)
+
+
+def turn_rewards(rollout: Rollout, record: TokenRecord) -> list[float]:
+    """Of the record's own turns. Empty unless a grader gave rewards by turn."""
+    rewards = rollout.turn_rewards
+    return [rewards[turn] for turn, _, _ in record.spans] if rewards else []
+
+
+def versions(rollout: Rollout, record: TokenRecord) -> list[int]:
+    turns = rollout.trajectory.turns if rollout.trajectory else []
+    found = (turns[turn].policy_version for turn, _, _ in record.spans)
+    return [version for version in found if version is not None]

@@ -1,0 +1,94 @@
+"""A batch as slime's samples."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator.errors import ConfigError, StopRun
+from orchestrator.trainers import records
+from orchestrator.types import Batch, Rollout, TokenRecord, text_of
+
+__all__ = ["post_process_rewards", "to_samples"]
+
+
+def to_samples(
+    batch: Batch, *, response_length: int | None = None, logprobs: bool = False
+) -> list[list[dict[str, Any]]]:
+    """For each group, one dict for `Sample.from_dict` for each token record.
+
+    slime needs every rollout to be there with a number, so one that failed becomes a masked stub. Its number
+    is the mean of its group, which moves no baseline.
+    """
+    scored = [rollout for rollout in batch.rollouts if rollout.reward is not None]
+    if not scored:
+        raise StopRun(f"no rollout of step {batch.step} was scored. `rollout report` shows why.")
+    if not any(records.records_of(rollout) for rollout in scored):
+        raise ConfigError(records.NO_TOKENS)
+    groups, index = [], 0
+    for group_index, group in enumerate(batch.groups):
+        neutral = _mean(group.rollouts if any(r.reward is not None for r in group.rollouts) else scored)
+        samples = []
+        for rollout in group.rollouts:
+            rows = [_row(rollout, r, response_length, logprobs) for r in records.records_of(rollout)]
+            for row in rows or [_stub(logprobs)]:
+                row["metadata"] |= {
+                    "rollout_id": rollout.id,
+                    "reward": rollout.reward,
+                    "advantage": rollout.advantage,
+                    "error": rollout.error and f"{rollout.error.stage}: {rollout.error.kind}",
+                }
+                shared = {
+                    "group_index": group_index,
+                    "index": index,
+                    "rollout_id": index,
+                    "prompt": rollout.task.messages,
+                    "reward": neutral if rollout.reward is None else rollout.reward,
+                }
+                samples.append(shared | row)
+            index += 1
+        groups.append(samples)
+    return groups
+
+
+def post_process_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
+    """For --custom-reward-post-process-path: the rewards, and the engine's advantages.
+
+    slime's own finds groups by position, and falls back to one group for the whole batch once a rollout is
+    split or the batch is short.
+    """
+    return [s.reward for s in samples], [s.metadata["advantage"] or 0.0 for s in samples]
+
+
+def _row(rollout: Rollout, record: TokenRecord, limit: int | None, logprobs: bool) -> dict[str, Any]:
+    assert rollout.trajectory is not None
+    response = records.response_of(record, logprobs=logprobs, limit=limit)
+    messages, turns = rollout.trajectory.messages, rollout.trajectory.turns
+    return {
+        "tokens": record.prompt_ids + response.ids,
+        "response": "\n".join(text_of(messages[turns[turn].message]) for turn, _, _ in record.spans),
+        "response_length": len(response.ids),
+        "loss_mask": response.mask,
+        "rollout_log_probs": response.logprobs,
+        "weight_versions": [str(version) for version in records.versions(rollout, record)],
+        "status": "truncated" if records.was_cut(rollout, record, response) else "completed",
+        "remove_sample": False,
+        "metadata": {"turn_rewards": records.turn_rewards(rollout, record)},
+    }
+
+
+def _stub(logprobs: bool) -> dict[str, Any]:
+    return {
+        "tokens": [0, 0],
+        "response": "",
+        "response_length": 1,
+        "loss_mask": [0],
+        "rollout_log_probs": [0.0] if logprobs else None,
+        "weight_versions": [],
+        "status": "failed",
+        "remove_sample": True,
+        "metadata": {"turn_rewards": []},
+    }
+
+
+def _mean(rollouts: Sequence[Rollout]) -> float:
+    return statistics.fmean(rollout.reward for rollout in rollouts if rollout.reward is not None)

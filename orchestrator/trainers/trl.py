@@ -1,0 +1,158 @@
+"""The engine as the `rollout_func` of TRL's `GRPOTrainer`.
+
+TRL gets one row for each prompt, in order. A rollout that cannot be a row is a masked stub whose reward is
+None, which TRL leaves out of the group's mean.
+"""
+
+import asyncio
+import logging
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import ConfigError
+from orchestrator.trainers import records
+from orchestrator.trainers.model_policy import ModelPolicy
+from orchestrator.trainers.prompts import RowsByPrompt, groups_in
+from orchestrator.types import Rollout, TokenRecord
+
+if TYPE_CHECKING:
+    from orchestrator.client import Client
+    from orchestrator.engine import Orchestrator
+
+__all__ = ["ModelPolicy", "RolloutFunc", "rollout_reward"]
+
+_LEFT_OUT = {
+    "failed": "failed or were cancelled. `rollout report` shows why",
+    "split": "have a split token record, which cannot be one row",
+    "no_tokens": "have no token record",
+}
+_log = logging.getLogger("orchestrator.trainers")
+
+
+class RolloutFunc:
+    """`source` is an `Orchestrator` or a `Client`, opened with `with`.
+
+    `task_for` gives the row or the `Task` for a prompt. By default that is its row in the trainer's data set.
+    """
+
+    def __init__(
+        self,
+        source: "Orchestrator | Client",
+        *,
+        task_for: Callable[[Any], Any] | None = None,
+        variant: str | None = None,
+    ) -> None:
+        self._source = source
+        self._task_for = task_for
+        self._variant = variant
+        self._rows: dict[bool, RowsByPrompt] = {}
+        # Never the same twice: TRL takes every row as sampled from its present weights, so neither another
+        # rank's rollouts nor those of an earlier start may be handed out again.
+        self._name = uuid.uuid4().hex[:12]
+        self._calls = 0
+        self._has_had_tokens = False
+        self._said: set[str] = set()
+
+    def __call__(self, prompts: Sequence[Any], trainer: Any) -> dict[str, list[Any]]:
+        training = trainer.model.training
+        size = trainer.num_generations if training else trainer.num_generations_eval
+        groups = groups_in(prompts, trainer.accelerator.process_index * len(prompts), size)
+        task_for = self._task_for or self._rows_of(trainer, training)
+        tasks = [task_for(prompts[group[0]]) for group in groups]
+        self._calls += 1
+
+        def play() -> list[Rollout]:
+            return self._source._wait_for(self._play(groups, tasks, trainer.state.global_step))
+
+        policy = self._model_policy()
+        rollouts = policy._sample_during(play, trainer) if policy else play()
+        return self._columns(rollouts, trainer.processing_class)
+
+    async def _play(self, groups: list[range], tasks: list[Any], version: int) -> list[Rollout]:
+        # A submission has one size, and a rank can hold parts of groups beside whole ones.
+        by_size: dict[int, list[int]] = defaultdict(list)
+        for number, group in enumerate(groups):
+            by_size[len(group)].append(number)
+        keys = {size: f"trl-{self._name}-{self._calls}-{size}" for size in by_size}
+        await self._source.resume(version)
+        for size, numbers in by_size.items():
+            own = [tasks[number] for number in numbers]
+            await self._source.submit(own, key=keys[size], variant=self._variant, rollouts_per_task=size)
+        batches = await asyncio.gather(*map(self._source.result, keys.values()))
+        played = {
+            number: group
+            for numbers, batch in zip(by_size.values(), batches, strict=True)
+            for number, group in zip(numbers, batch.groups, strict=True)
+        }
+        return [rollout for number in range(len(groups)) for rollout in played[number].rollouts]
+
+    def _columns(self, rollouts: list[Rollout], processor: Any) -> dict[str, list[Any]]:
+        reasons = [_left_out(rollout) for rollout in rollouts]
+        self._report(Counter(reasons))
+        end = getattr(processor, "tokenizer", processor).eos_token_id
+        rows = [
+            TokenRecord(prompt_ids=[end], response_ids=[end], mask=[0], logprobs=[0.0], spans=[])
+            if reason
+            else records.records_of(rollout)[0]
+            for rollout, reason in zip(rollouts, reasons, strict=True)
+        ]
+        return {
+            "prompt_ids": [row.prompt_ids for row in rows],
+            "completion_ids": [row.response_ids for row in rows],
+            "logprobs": [row.logprobs for row in rows],
+            "env_mask": [row.mask for row in rows],
+            "rollout_id": [rollout.id for rollout in rollouts],
+            "rollout_reward": [None if why else r.reward for r, why in zip(rollouts, reasons, strict=True)],
+            "rollout_left_out": reasons,
+        }
+
+    def _report(self, counts: Counter[str | None]) -> None:
+        self._has_had_tokens |= bool(counts[None] or counts["split"])
+        if counts["no_tokens"] and not self._has_had_tokens:
+            raise ConfigError(records.NO_TOKENS)
+        for reason, words in _LEFT_OUT.items():
+            if counts[reason] and reason not in self._said:
+                self._said.add(reason)
+                message = "%d of %d rollouts %s. They are left out, and counted as rollouts/%s from now on."
+                _log.warning(message, counts[reason], counts.total(), words, reason)
+
+    def _rows_of(self, trainer: Any, training: bool) -> RowsByPrompt:
+        if training not in self._rows:
+            found = trainer.train_dataset if training else trainer.eval_dataset
+            datasets = found.values() if isinstance(found, Mapping) else [] if found is None else [found]
+            self._rows[training] = RowsByPrompt(datasets)
+        return self._rows[training]
+
+    def _model_policy(self) -> ModelPolicy | None:
+        for variant in getattr(self._source, "_variants", ()):
+            target = getattr(variant.job.policy, "target", None)
+            if target is ModelPolicy:
+                raise ConfigError("pass an instance: policy=ModelPolicy()")
+            if self._variant in (None, variant.name) and isinstance(target, ModelPolicy):
+                return target
+        return None
+
+
+def rollout_reward(
+    *,
+    rollout_reward: list[float | None] | None = None,
+    rollout_left_out: Sequence[str | None] = (),
+    log_metric: Callable[[str, float], None] | None = None,
+    **_: Any,
+) -> list[float | None]:
+    """For `reward_funcs`: the reward that the engine recorded for each row, or None."""
+    if rollout_reward is None:
+        raise ConfigError("rollout_reward needs the trainer to have rollout_func=RolloutFunc(engine)")
+    if log_metric is not None:
+        for reason in _LEFT_OUT:
+            log_metric(f"rollouts/{reason}", rollout_left_out.count(reason) / len(rollout_reward))
+    return rollout_reward
+
+
+def _left_out(rollout: Rollout) -> str | None:
+    if rollout.reward is None:
+        return "failed"
+    count = len(records.records_of(rollout))
+    return None if count == 1 else "split" if count else "no_tokens"

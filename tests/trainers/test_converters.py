@@ -1,0 +1,118 @@
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator import Batch, ConfigError, Group, Orchestrator, StopRun
+from orchestrator.trainers.slime import post_process_rewards, to_samples
+from orchestrator.trainers.verl import to_outputs
+from orchestrator.training import batches
+
+PROMPTS = ["whole", "split", "fail", "long", "gap", "text"]
+
+
+@pytest.fixture
+async def played(job):
+    """By prompt. The one that fails had earned a reward in its first turn, and has a token record."""
+    async with Orchestrator(**job) as engine:
+        rows = [{"prompt": prompt, "bonus": 2 * n + 2} for n, prompt in enumerate(PROMPTS)]
+        return dict(zip(PROMPTS, (await engine.collect(tasks=rows, policy_version=3)).rollouts, strict=True))
+
+
+def batch_of(played, *names):
+    groups = [Group(played["whole"].task, [played[name] for name in group.split()]) for group in names]
+    for group in groups:
+        batches.set_advantages(group, "centred")
+    return Batch(step="0", policy_version=3, groups=groups, stats=batches.statistics(groups, 3, 0))
+
+
+async def test_a_whole_rollout_for_verl(played):
+    assert to_outputs(played["whole"], logprobs=True) == [
+        {
+            "prompt_ids": [10],
+            "response_ids": [20, 2, 30, 21, 2],
+            "response_mask": [1, 1, 0, 1, 1],
+            "response_logprobs": [-0.5, -0.25, 0, -1, -2],
+            "reward_score": 3,
+            "num_turns": 4,
+            "metrics": {},
+            "extra_fields": {
+                "rollout_id": played["whole"].id,
+                "truncated": False,
+                "turn_scores": [1, 2],
+                "reward_extra_info": {},
+                "min_global_steps": 3,
+                "max_global_steps": 3,
+            },
+        }
+    ]
+
+
+async def test_odd_rollouts_for_verl(played):
+    assert played["fail"].trajectory.tokens and to_outputs(played["fail"]) == []
+    split = to_outputs(played["split"])
+    assert [(o["prompt_ids"], o["reward_score"], o["extra_fields"]["turn_scores"]) for o in split] == [
+        ([10], 5, [1]),
+        ([11, 30], 5, [4]),
+    ]
+    assert split[0]["response_logprobs"] is None
+    assert to_outputs(played["long"])[0]["extra_fields"]["truncated"]
+    (cut,) = to_outputs(played["whole"], response_length=4, logprobs=True)
+    assert [len(cut[f"response_{name}"]) for name in ("ids", "mask", "logprobs")] == [4, 4, 4]
+    assert cut["extra_fields"]["truncated"]
+    with pytest.raises(ConfigError, match=r"policy\.tokens"):
+        to_outputs(played["text"])
+
+
+async def test_a_token_without_a_logprob_is_masked_only_if_logprobs_are_wanted(played):
+    gap = played["gap"]
+    (output,) = to_outputs(gap, logprobs=True)
+    assert (output["response_mask"], output["response_logprobs"]) == (
+        [1, 1, 0, 0, 1],
+        [-0.5, -0.25, 0, 0, -2],
+    )
+    assert to_outputs(gap)[0]["response_mask"] == [1, 1, 0, 1, 1]
+    gap.trajectory.tokens[0].logprobs = [None, None, 0.0, None, None]
+    with pytest.raises(ConfigError, match="no logprobs"):
+        to_outputs(gap, logprobs=True)
+
+
+async def test_samples_for_slime(played):
+    groups = to_samples(batch_of(played, "whole split fail", "long text"), logprobs=True)
+    samples = [SimpleNamespace(**sample) for group in groups for sample in group]
+    assert [(s.group_index, s.rollout_id, s.status, s.remove_sample) for s in samples] == [
+        (0, 0, "completed", False),
+        (0, 1, "completed", False),
+        (0, 1, "completed", False),
+        (0, 2, "failed", True),
+        (1, 3, "truncated", False),
+        (1, 4, "failed", True),
+    ]
+    whole, failed = samples[0], samples[3]
+    assert (whole.tokens, whole.loss_mask, whole.response) == (
+        [10, 20, 2, 30, 21, 2],
+        [1, 1, 0, 1, 1],
+        "one\ntwo",
+    )
+    assert (whole.weight_versions, whole.metadata["turn_rewards"]) == (["3", "3"], [1, 2])
+    for sample in samples:
+        assert (
+            len(sample.loss_mask)
+            == len(sample.rollout_log_probs)
+            == sample.response_length
+            < len(sample.tokens)
+        )
+    assert (failed.loss_mask, failed.metadata["reward"], failed.metadata["error"]) == (
+        [0],
+        None,
+        "policy: refused",
+    )
+    assert post_process_rewards(None, samples) == ([3, 5, 5, 4, 1, 13], [-1, 1, 1, 0, -6, 6])
+
+
+async def test_slime_is_given_no_batch_without_a_signal(played):
+    _, (alone,) = to_samples(batch_of(played, "whole", "fail"), response_length=2)
+    assert (alone["reward"], alone["remove_sample"], alone["rollout_log_probs"]) == (3, True, None)
+    with pytest.raises(StopRun, match="no rollout of step 0 was scored"):
+        to_samples(batch_of(played, "fail"))
+    with pytest.raises(ConfigError, match=r"policy\.tokens"):
+        to_samples(batch_of(played, "text fail"))

@@ -1,0 +1,119 @@
+"""The adapter against the few attributes of a trainer that it reads. tests/peers has the real one."""
+
+import asyncio
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import ConfigError, Orchestrator, read_rollouts
+from orchestrator.client import Client
+from orchestrator.service.server import serving
+from orchestrator.trainers.prompts import groups_in
+from orchestrator.trainers.trl import ModelPolicy, RolloutFunc, rollout_reward
+
+ROWS = [{"prompt": name, "bonus": bonus} for bonus, name in enumerate(["a", "b", "fail", "split", "text"])]
+
+
+def trainer(*, size=2, rank=0, step=0, training=True, rows=ROWS, held_out=None):
+    return SimpleNamespace(
+        model=SimpleNamespace(training=training),
+        num_generations=size,
+        num_generations_eval=1,
+        accelerator=SimpleNamespace(process_index=rank),
+        state=SimpleNamespace(global_step=step),
+        processing_class=SimpleNamespace(eos_token_id=2),
+        train_dataset=rows,
+        eval_dataset=held_out,
+    )
+
+
+def test_one_row_for_each_entry_and_none_for_what_cannot_be_one(job, caplog):
+    with Orchestrator(**job) as engine:
+        columns = RolloutFunc(engine)(["b", "fail", "a", "split", "text"], trainer(size=1, step=4))
+    metrics = {}
+    assert rollout_reward(log_metric=metrics.__setitem__, **columns) == [2, None, 1, None, None]
+    assert metrics == {"rollouts/failed": 0.2, "rollouts/split": 0.2, "rollouts/no_tokens": 0.2}
+    whole, stub = [20, 2, 30, 21, 2], [2]
+    assert columns["completion_ids"] == [whole, stub, whole, stub, stub]
+    assert columns["env_mask"][:2] == [[1, 1, 0, 1, 1], [0]]
+    assert columns["logprobs"][:2] == [[-0.5, -0.25, 0, -1, -2], [0]]
+    assert columns["prompt_ids"][:2] == [[10], [2]]
+    assert "1 of 5 rollouts have a split token record" in caplog.text
+    assert {rollout.policy_version for rollout in read_rollouts(job["out"])} == {4}
+
+
+def test_group_graders_see_the_groups_that_a_rank_holds(job):
+    async def size(trajectories):
+        return [len(trajectories) * 10 + trajectories[0].task.row["bonus"]] * len(trajectories)
+
+    with Orchestrator(**job, graders=[{"type": "python", "target": size, "group": True}]) as engine:
+        everything = list("aaaabbbbbbbbaaaabbbb")
+        columns = RolloutFunc(engine)(everything[10:], trainer(size=4, rank=1))
+        assert columns["rollout_reward"] == [21] * 2 + [40] * 4 + [41] * 4
+        columns = RolloutFunc(engine)(everything[:10], trainer(size=4))
+        assert columns["rollout_reward"] == [40] * 4 + [41] * 4 + [21] * 2
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=8), st.integers(1, 5), st.data())
+def test_groups_are_cut_where_trl_cuts_them(tasks, size, data):
+    everything = [task for task in tasks for _ in range(size)]
+    first = data.draw(st.integers(0, len(everything) - 1))
+    own = everything[first : data.draw(st.integers(first + 1, len(everything)))]
+    groups = groups_in(own, first, size)
+    assert [at for group in groups for at in group] == list(range(len(own)))
+    numbers = [{(first + at) // size for at in group} for group in groups]
+    assert numbers == [{first // size + n} for n in range(len(groups))]
+
+
+async def test_ranks_and_calls_at_one_step_never_share_a_rollout(job):
+    def rank(number):
+        with Client(url) as client:
+            function = RolloutFunc(client)
+            return [function(["a", "a"], trainer(size=4, rank=number))["rollout_id"] for _ in range(2)]
+
+    async with Orchestrator(**job) as engine, serving(engine, "127.0.0.1", 0, None) as url:
+        ranks = await asyncio.gather(*(asyncio.to_thread(rank, number) for number in (0, 1)))
+    assert len({name for calls in ranks for names in calls for name in names}) == 8
+
+
+def test_where_rows_come_from(job):
+    chat = [{"content": "a", "role": "user"}]
+    with Orchestrator(**job) as engine:
+        function = RolloutFunc(engine)
+        held_out = {"x": [{"prompt": "a", "bonus": 5}], "y": [{"prompt": chat, "bonus": 6}] * 2}
+        assert function(["a", "a"], trainer())["rollout_reward"] == [1, 1]
+        columns = function(
+            ["a", [{"role": "user", "content": "a"}]], trainer(training=False, held_out=held_out)
+        )
+        assert columns["rollout_reward"] == [6, 7]
+        own = RolloutFunc(engine, task_for=lambda prompt: {"prompt": prompt, "bonus": 8})
+        assert own(["z"], trainer(size=1, rows=iter(ROWS)))["rollout_reward"] == [9]
+        for prompt, rows, words in [
+            ("z", ROWS, "not in the trainer's data set"),
+            ("a", iter(ROWS), "streamed data set"),
+            ("a", [*ROWS, {"prompt": "b", "bonus": 9}], "rows 1 and 5 of the data set differ"),
+            ("text", ROWS, "Set policy.tokens"),
+        ]:
+            with pytest.raises(ConfigError, match=words):
+                RolloutFunc(engine)([prompt], trainer(size=1, rows=rows))
+    with pytest.raises(ConfigError, match="rollout_func=RolloutFunc"):
+        rollout_reward(prompts=["a"], completions=["b"])
+
+
+def test_the_model_is_not_sampled_behind_the_trainers_back(job):
+    with Orchestrator(**job | {"policy": ModelPolicy()}) as engine:
+        (rollout,) = engine.evaluate_sync(policy_version=0, tasks=ROWS[:1]).rollouts
+    assert (rollout.reward, rollout.error.kind) == (None, "no_trainer")
+
+
+def test_no_adapter_imports_its_trainer_or_the_engine():
+    code = """
+import sys, orchestrator.client
+from orchestrator.trainers import slime, trl, verl
+assert not sys.modules.keys() & {"torch", "trl", "verl", "slime", "numpy", "orchestrator.engine"}
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
