@@ -45,7 +45,7 @@ class _FairDesk(Desk):
 class Agent(Orchestrator):
     def __init__(self, config: Path, out: Path | None, overrides: Mapping[str, Any]) -> None:
         keys = {key.partition(".")[0] for key in overrides}
-        implied = {} if "sagemaker" in read_document(config).data else {"sagemaker": {}}
+        implied: dict[str, Any] = {} if "sagemaker" in read_document(config).data else {"sagemaker": {}}
         first, *others = load_variants(config, {**implied, **overrides})
         _check(first.job, config, swept=bool(others))
         unset = {key: value for key, value in _DEFAULTS.items() if key not in first.job.model_fields_set}

@@ -236,7 +236,10 @@ def _rewards(reward: Any) -> list[float]:
     for value in values:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise ValueError(f"a reward must be a number, not {type(value).__name__}")
-        rewards.append(float(value) if abs(value) < 1e308 else math.nan)
+        try:
+            rewards.append(float(value))
+        except OverflowError:
+            rewards.append(math.inf)
     if not 0 < len(rewards) <= MAX_REWARDS:
         raise ValueError(f"give one reward, or one for each turn, up to {MAX_REWARDS:,}")
     if not math.isfinite(sum(rewards)):

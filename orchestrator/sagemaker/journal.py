@@ -14,7 +14,7 @@ from orchestrator.ledger import draws, outbox
 from orchestrator.ledger.files import transaction
 from orchestrator.ledger.records import Row
 from orchestrator.sagemaker.ticket import Ticket
-from orchestrator.types import Task
+from orchestrator.types import StopReason, Task
 
 SINK = "sagemaker"
 
@@ -60,7 +60,7 @@ def _record(db: sqlite3.Connection, report: Report) -> int:
     row = Row(no, 0, sample, 1, False, "scored", finished=time.time())
     if rewards:
         turns = codec.dumps(rewards).decode() if len(rewards) > 1 else None
-        row = row._replace(reward=sum(rewards), turn_rewards=turns)
+        row = row._replace(reward=sum(rewards), turn_rewards=turns, stop_reason=StopReason.DONE.value)
     elif error is not None:
         row = row._replace(status="failed", stage="agent", kind="reported", message=error)
     if rewards or error is not None:

@@ -154,3 +154,12 @@ async def test_any_order_of_calls_faults_and_restarts_delivers_everything(out, r
 def test_a_bad_setting_is_named(out):
     with pytest.raises(ConfigError, match="allowed_endpoints: write a full URL"):
         FeedbackClient(out, allowed_endpoints=["nowhere"])
+
+
+async def test_the_report_reads_its_directory(out, runtime, cli):
+    async with client(out, runtime) as feedback:
+        await feedback.report_complete(runtime.metadata("a"), 1)
+        await feedback.complete_rollout(runtime.metadata("b"))
+        await feedback.report_error(runtime.metadata("c"), "the tool crashed")
+    shown = cli("report", out).stdout
+    assert "1 of 3 scored" in shown and "the tool crashed" in shown
