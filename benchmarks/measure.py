@@ -64,7 +64,7 @@ class StandIn:
             raise Failed("the stand-in did not start")
         self._port = int(port)
         self.url = f"http://127.0.0.1:{self._port}"
-        self.events: queue.SimpleQueue[tuple[str, float]] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
 
@@ -77,7 +77,7 @@ class StandIn:
 
     def _listen(self) -> None:
         for line in self._lines:
-            self.events.put((line.strip(), time.monotonic()))
+            self.events.put(line.strip())
 
 
 @contextlib.contextmanager
@@ -147,13 +147,13 @@ def measure(launch: Launch, server: StandIn, folder: Path, *, kill_at: str | Non
     def wait() -> None:
         _, status, resources = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        spent.append(resources)
-        server.events.put(("exit", time.monotonic()))
+        spent.append((time.monotonic(), resources))
+        server.events.put("exit")
 
     waiter = threading.Thread(target=wait, daemon=True)
     waiter.start()
     try:
-        usage = _watch(tree, server, began, kill_at)
+        cpu_s, peak_bytes = _watch(tree, server, kill_at)
     except Failed as error:
         raise Failed(f"{error}. {_tail(log)}") from None
     finally:
@@ -161,39 +161,41 @@ def measure(launch: Launch, server: StandIn, folder: Path, *, kill_at: str | Non
         waiter.join()
     if process.returncode != (-signal.SIGKILL if kill_at else 0):
         raise Failed(f"it exited with {process.returncode}. {_tail(log)}")
-    if "first-call" not in usage.moments:
+    ((exited, resources),) = spent
+    events = server.tally().events | {"exit": exited}
+    if "first-call" not in events:
         raise Failed(f"it made no model call. {_tail(log)}")
-    (resources,) = spent
-    usage.moments["exit"] = Moment(usage.moments["exit"].seconds, resources.ru_utime + resources.ru_stime)
     # The kernel's peak also sees what falls between samples, but it starts from that of the parent: ours.
-    if (
-        "done" not in usage.moments
-        and resources.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    ):
-        usage.peak_bytes = max(usage.peak_bytes, resources.ru_maxrss * _MAXRSS_UNIT)
-    return usage
+    if "done" not in events and resources.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        peak_bytes = max(peak_bytes, resources.ru_maxrss * _MAXRSS_UNIT)
+    # It has no reading for an event that we heard of only once it had exited.
+    total_s = resources.ru_utime + resources.ru_stime
+    moments = {event: Moment(at - began, cpu_s.get(event) or total_s) for event, at in events.items()}
+    return Usage(moments, peak_bytes)
 
 
-def _watch(tree: Tree, server: StandIn, began: float, kill_at: str | None) -> Usage:
-    usage = Usage({}, 0)
-    pause_s, calls, next_look = _SAMPLE_S, 0, began + _SILENCE_S
-    while "exit" not in usage.moments:
-        counted = "done" not in usage.moments
+def _watch(tree: Tree, server: StandIn, kill_at: str | None) -> tuple[dict[str, float], int]:
+    """Until it exits. Gives the CPU time used up to each event, and the most memory seen."""
+    cpu_s: dict[str, float] = {}
+    peak_bytes, pause_s, calls, next_look = 0, _SAMPLE_S, 0, time.monotonic() + _SILENCE_S
+    while True:
+        counted = "done" not in cpu_s
         with contextlib.suppress(queue.Empty):
-            event, at = server.events.get(timeout=pause_s)
-            usage.moments[event] = Moment(at - began, tree.cpu_s())
+            if (event := server.events.get(timeout=pause_s)) == "exit":
+                return cpu_s, peak_bytes
+            cpu_s[event] = tree.cpu_s()
             if event == kill_at:
                 tree.kill()
         if counted:
             before_s = time.thread_time()
-            usage.peak_bytes = max(usage.peak_bytes, tree.memory_bytes())
+            peak_bytes = max(peak_bytes, tree.memory_bytes())
             # A large tree is dear to sample, and a contender that uses every core would pay for it.
             pause_s = max(_SAMPLE_S, (time.thread_time() - before_s) / _SAMPLING_SHARE)
         if time.monotonic() > next_look:
-            if calls == (calls := server.tally().calls):
+            earlier, calls = calls, server.tally().calls
+            if calls == earlier:
                 raise Failed(f"it neither called the model nor exited for {_SILENCE_S} s")
             next_look += _SILENCE_S
-    return usage
 
 
 def _tail(log: Path) -> str:

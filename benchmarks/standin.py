@@ -54,6 +54,8 @@ class Tally(msgspec.Struct):
     gathered: int = 0
     cpu_s: float = 0.0
     """Since the first model call."""
+    events: dict[str, float] = {}
+    """When each happened, by `time.monotonic`, which all processes share."""
     rewards: dict[str, float] = {}
     """By task, those that the receiver got after their `completed`."""
 
@@ -88,10 +90,6 @@ def _head(status: int, length: int) -> bytes:
     return b"HTTP/1.1 %d -\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % (status, length)
 
 
-def _announce(event: object) -> None:
-    print(event, flush=True)
-
-
 class Service:
     """What all connections share."""
 
@@ -107,13 +105,13 @@ class Service:
     def chat(self, transport: asyncio.Transport, task: int, turns: int) -> None:
         self._tally.calls += 1
         if self._tally.calls == 1:
-            _announce("first-call")
+            self.announce("first-call")
             self._cpu_before_s = time.process_time()
             asyncio.get_running_loop().call_later(_GATHER_PATIENCE_S, self._release)
         answer, limit = b"%d" % sums.model_answer(task, turns), self._settings.answer_only
         if limit is not None and self._tally.calls > limit:
             if self._tally.calls == limit + 1:
-                _announce("stalled")
+                self.announce("stalled")
         elif self._waiting is not None:
             self._waiting.append((transport, answer))
             if len(self._waiting) == self._settings.gather:
@@ -130,6 +128,10 @@ class Service:
         elif event["task_id"] in self._completed:
             self._tally.rewards[event["task_id"]] = event["reward"]
 
+    def announce(self, event: str) -> None:
+        self._tally.events[event] = time.monotonic()
+        print(event, flush=True)
+
     def tally(self) -> Tally:
         self._tally.cpu_s = time.process_time() - self._cpu_before_s
         return self._tally
@@ -138,7 +140,7 @@ class Service:
         if (waiting := self._waiting) is not None:
             self._waiting = None
             self._tally.gathered = sum(not transport.is_closing() for transport, _ in waiting)
-            _announce("gathered")
+            self.announce("gathered")
             for transport, answer in waiting:
                 self._answer(transport, answer)
 
@@ -183,7 +185,7 @@ class Http(asyncio.Protocol):
         elif path == b"/v1/models":
             self._send({"object": "list", "data": [{"id": "stand-in", "object": "model"}]})
         elif path == b"/done":
-            _announce("done")
+            self._service.announce("done")
             self._send({})
         elif path == b"/tally":
             self._send(self._service.tally())
@@ -257,7 +259,7 @@ async def serve(settings: Settings) -> None:
     server = await asyncio.get_running_loop().create_server(
         lambda: Http(service), "127.0.0.1", 0, backlog=4096
     )
-    _announce(server.sockets[0].getsockname()[1])
+    print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
 
 
