@@ -25,7 +25,7 @@ from orchestrator.testing.server import LoopbackServer
 from support import ROOT, Command, adder, number_in, sums, until, unused_port
 
 PROGRAMS = ROOT / ".peers/prometheus/usr/bin"
-PATIENT = {"__scrape_interval__": "2s", "__scrape_timeout__": "2s"}
+PATIENT = {"__scrape_interval__": "3s", "__scrape_timeout__": "3s"}
 pytestmark = pytest.mark.timeout(300)
 
 
@@ -36,7 +36,7 @@ def promtool(*words, **options):
 
 
 def hastened(rule):
-    expression = re.sub(r"(\d)m\b", r"\1s", rule["expr"].replace("[2m]", "[8s]"))
+    expression = re.sub(r"(\d)m\b", r"\1s", rule["expr"].replace("[2m]", "[12s]").replace("[1m]", "[4s]"))
     return rule | {"expr": expression.replace("> 300", "> 5"), "for": "3s" if "for" in rule else "0s"}
 
 
@@ -49,11 +49,11 @@ class Prometheus:
                 pass
             self.ports[run] = port
         config = yaml.safe_load((FOLDER / "prometheus/prometheus.yml").read_text())
-        config["global"] = {"scrape_interval": "400ms", "evaluation_interval": "500ms"}
+        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         (job,) = config["scrape_configs"]
         job["static_configs"] = [
-            # A scrape gets no longer than its interval, and a blocked loop is slow to answer.
-            {"targets": [f"127.0.0.1:{port}"], "labels": PATIENT if run == "blocked" else {}}
+            # A scrape gets no longer than its interval, and these two must not miss theirs.
+            {"targets": [f"127.0.0.1:{port}"], "labels": PATIENT if run in ("blocked", "short") else {}}
             for run, port in self.ports.items()
         ]
         (folder / "prometheus.yml").write_text(json.dumps(config))
@@ -72,9 +72,9 @@ class Prometheus:
 
     async def history(self, expression, run=".*", variant=".*"):
         """Each series' labels and values since the start, with Grafana's variables filled in."""
-        filled = {"$__rate_interval": "3s", "$__range": "1h", "$run": run, "$variant": variant}
+        filled = {"$__rate_interval": "30s", "$__range": "1h", "$run": run, "$variant": variant}
         query = re.sub(r"\$\w+", lambda found: filled[found[0]], expression)
-        data = await self.ask("query_range", query=query, start=self.began, end=time.time(), step=0.25)
+        data = await self.ask("query_range", query=query, start=self.began, end=time.time(), step=0.5)
         return [(one["metric"], [float(value) for _, value in one["values"]]) for one in data["result"]]
 
     async def sees(self, query):
@@ -85,7 +85,7 @@ class Prometheus:
                     with contextlib.suppress(aiohttp.ClientError):  # while it starts
                         if (await self.ask("query", query=query))["result"]:
                             return
-                    await asyncio.sleep(0.3)
+                    await asyncio.sleep(0.5)
         raise AssertionError(f"Prometheus never saw {query}")
 
     async def fires(self, run, *alerts):
@@ -150,7 +150,7 @@ async def sweep(prometheus):
         await asyncio.sleep(0.02)
         if number_in(trajectory.messages) % 5 == 0:
             raise Refused("cannot read it")
-        if next(calls) == 5:
+        if next(calls) % 20 == 5:
             raise RetryLater("busy")
         return 0.0
 
@@ -261,7 +261,7 @@ async def training(prometheus):
         ) as engine,
     ):
         seen = asyncio.create_task(
-            prometheus.sees('rollout_training_dropped_groups_total{run="training"} > 0')
+            prometheus.sees('rate(rollout_training_dropped_groups_total{run="training"}[30s]) > 0')
         )
         version = 0
         while not seen.done():
