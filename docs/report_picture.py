@@ -86,6 +86,8 @@ def main(picture: Path = PICTURE, tasks: int = TASKS) -> None:
         flags += ["--no-sandbox"] if os.geteuid() == 0 else []
         page = (folder / "report.html").as_uri()
         subprocess.run([chromium, *flags, f"--screenshot={picture}", page], check=True, capture_output=True)
+    if pngquant := shutil.which("pngquant"):  # optional: it makes the file a third of the size
+        subprocess.run([pngquant, "--force", "--nofs", "--output", picture, picture], check=True)
 
 
 if __name__ == "__main__":

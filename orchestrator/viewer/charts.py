@@ -167,7 +167,8 @@ def throughput(tallies: Sequence[Tally], first: float, last: float) -> Plot:
         for status, times in tally.finished.items():
             counts[status].update(min(periods - 1, int((moment - first) / period)) for moment in times)
     peak = max(sum(counts.values(), Counter[int]()).values()) / period
-    unit, size = next(u for u in (("h", 3600), ("min", 60), ("s", 1)) if last - first > 3 * u[1] or u[1] == 1)
+    units = (("h", 3600), ("min", 60))
+    unit, size = next((unit for unit in units if last - first > 3 * unit[1]), ("s", 1))
     across = Axis(0, period * periods / size)
     plot = Plot(across, axis_over([0, peak]), compact, width=1100, height=170)
     plot.labels = [(tick, f"{tick:g} {unit}") for tick in across.ticks(10)]

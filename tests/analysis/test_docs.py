@@ -10,7 +10,9 @@ PAGE = (ROOT / "docs/reports.md").read_text()
 
 
 def named_in(section):
-    rows = re.findall(r"^\| (`.*?) \|", PAGE.partition(f"## {section}\n")[2].partition("\n## ")[0], re.M)
+    rows = re.findall(
+        r"^\| (`.*?) \|", PAGE.partition(f"## {section}\n")[2].partition("\n## ")[0], re.MULTILINE
+    )
     return set(re.findall(r"`(\w+)`", " ".join(rows)))
 
 
@@ -26,11 +28,11 @@ async def test_every_example_runs_and_the_tables_are_whole(rollout):
             await Orchestrator(
                 out=f"runs/{name}", tasks=tasks, policy=policy, graders="numeric", **more
             ).run()
-    lines = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.S)).splitlines()
+    lines = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines()
     for _, command, *words in (shlex.split(line, comments=True) for line in lines):
         if command != "view":  # it serves until it is stopped: see test_pages.py
             rollout(command, *words)
-    (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+    (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     exec(script, {})
     assert named_in("Figures") == set(VariantReport.__struct_fields__)
     assert named_in("Export") == set(rollout.rows("runs/old")[0])

@@ -4,6 +4,7 @@ import runpy
 import shutil
 
 import pytest
+from peers.chromium_driver import browser
 
 from orchestrator import Orchestrator, Reply, Score
 from orchestrator.analysis.report import analyse
@@ -11,7 +12,6 @@ from orchestrator.analysis.runs import open_run
 from orchestrator.serving import listening
 from orchestrator.viewer.report_page import render_report
 from orchestrator.viewer.server import viewer_app
-from peers.chromium_driver import browser
 from support import ROOT
 
 MARKUP = "</pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><b id=made>"
