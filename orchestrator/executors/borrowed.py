@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
+import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -225,18 +226,22 @@ class _BorrowedSession:
         self._coordinator = coordinator
 
     async def reset(self, task: Task) -> Step:
-        step: Step = await self._coordinator.ask(wire.Use(self.lease, "reset", (task,)))
+        step: Step = await self._use("reset", task)
         return step
 
     async def step(self, reply: Reply) -> Step:
-        step: Step = await self._coordinator.ask(wire.Use(self.lease, "step", (reply,)))
+        # A server is sent neither token ids nor objects.
+        step: Step = await self._use("step", Reply(reply.text, reply.reasoning, reply.tool_calls))
         return step
 
     async def state(self) -> Any:
-        return await self._coordinator.ask(wire.Use(self.lease, "state", ()))
+        return await self._use("state")
 
     async def healthy(self) -> bool:
         return True  # the pool that lent it has checked
 
     async def close(self) -> None:
         pass  # and closes it
+
+    async def _use(self, method: Literal["reset", "step", "state"], *args: object) -> Any:
+        return pickle.loads(await self._coordinator.ask(wire.Use(self.lease, method, pickle.dumps(args))))

@@ -15,6 +15,8 @@ from orchestrator.secrets import Secrets
 from orchestrator.telemetry.logs import LOGGER
 from orchestrator.telemetry.stats import Telemetry
 
+_NAMED_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
 
 def log_levels() -> dict[str, int]:
     """Those that are set in this process. The root's name is empty."""
@@ -24,7 +26,7 @@ def log_levels() -> dict[str, int]:
 
 
 def forward_logs(send: Callable[[Struct], None], secrets: Secrets, levels: dict[str, int]) -> None:
-    logging.basicConfig(handlers=[_Forwarder(send, secrets)], force=True)
+    logging.basicConfig(handlers=[_Forwarder(send, secrets)], format="%(message)s", force=True)
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     structlog.configure(
@@ -38,7 +40,7 @@ def forward_logs(send: Callable[[Struct], None], secrets: Secrets, levels: dict[
 
 def emit(record: Logged, worker: int, telemetry: Telemetry) -> None:
     with structlog.contextvars.bound_contextvars(**{"worker": worker, **record.fields}):
-        if record.logger == LOGGER and record.level in structlog.stdlib.LEVEL_TO_NAME:
+        if record.logger == LOGGER and record.level in _NAMED_LEVELS:
             telemetry.log.log(record.level, record.event)
         else:
             logging.getLogger(record.logger).log(record.level, "%s", record.event)

@@ -5,6 +5,7 @@ Whatever a worker holds of these is given back when it dies.
 
 import asyncio
 import itertools
+import pickle
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -168,10 +169,10 @@ class Leases:
         self._leases[number := next(self._numbers)] = lease
         return number
 
-    async def use(self, request: wire.Use) -> Any:
+    async def use(self, request: wire.Use) -> bytes:
         lease = self._leases[request.lease]
         lease.call = asyncio.current_task()
-        return await getattr(lease.session, request.method)(*request.args)
+        return pickle.dumps(await getattr(lease.session, request.method)(*pickle.loads(request.args)))
 
     def give_back(self, news: wire.GiveBack) -> None:
         self._leases.pop(news.lease).end(reusable=news.reusable)

@@ -28,6 +28,8 @@ class ProcessLauncher:
 
 
 class ProcessLink:
+    _reader: asyncio.StreamReader
+
     def __init__(self, path: Sequence[str], root: str, output: int) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             pairs = [socket.socketpair() for _ in range(3)]
@@ -58,7 +60,9 @@ class ProcessLink:
         except OSError as error:
             raise Gone(f"could not be started ({error})") from None
         try:
-            link._reader, link._writer = await asyncio.open_unix_connection(sock=link._work, limit=2**22)
+            link._reader, link._writer = await asyncio.open_unix_connection(
+                sock=link._work, limit=wire.BATCH_BYTES
+            )
         except BaseException:
             await link.end()
             raise

@@ -23,7 +23,7 @@ from orchestrator.executors.link import Launcher
 from orchestrator.executors.owned import SharedThrottle, SharedWeights
 from orchestrator.executors.placement import Placement, Post, Seats, Ticket
 from orchestrator.executors.process import ProcessLauncher
-from orchestrator.ledger.records import Assignment, Record, Row
+from orchestrator.ledger.records import PENDING, Assignment, Record, Row
 from orchestrator.scheduling.gates import cancel_all
 from orchestrator.scheduling.lanes import Lane
 from orchestrator.scheduling.outcomes import failed
@@ -224,7 +224,9 @@ class RemoteExecutor:
         message = f"{fault} while playing nothing else (tried {rollout.blamed} times)"
         self._telemetry.stage("scheduler").note("rollout failed", Fault(message, kind=fault.kind))
         result = failed(Failure("executor", fault.kind, message))
-        row = Row(*key, attempt, quiet, *result, version=self.weights.version, finished=time.time())
+        row = result.onto(
+            Row(key.task, key.variant, key.sample, attempt, quiet, PENDING, version=self.weights.version)
+        )
         self._settle(rollout, Record(row, None))
 
     def _serve(

@@ -17,6 +17,8 @@ from orchestrator.errors import Fault, Refused, Replay, RetryLater, StopRun
 from orchestrator.telemetry.snapshots import Snapshot
 
 LENGTH = struct.Struct("!Q")
+# Small enough for the allocator to reuse its memory. Fresh pages would cost more than the copies do.
+BATCH_BYTES = 2**18
 
 
 class LanePlan(Struct):
@@ -179,7 +181,8 @@ class Borrow(Struct):
 class Use(Struct):
     lease: int
     method: Literal["reset", "step", "state"]
-    args: tuple[Any, ...]
+    args: bytes
+    """Pickled apart, as is the answer, so that a value that cannot be costs one call and not its batch."""
 
 
 class Ask(Struct):
@@ -203,15 +206,20 @@ class Outbox:
         self._write = write
         self._loop = asyncio.get_running_loop()
         self._messages: list[Struct] = []
+        self._bytes = 0
 
     def send(self, message: Struct) -> None:
         if not self._messages:
             self._loop.call_soon(self.flush)
         self._messages.append(message)
+        if type(message) is Played and message.body:
+            self._bytes += len(message.body)
+            if self._bytes > BATCH_BYTES:
+                self.flush()
 
     def flush(self) -> None:
         if self._messages:
-            batch, self._messages = self._messages, []
+            batch, self._messages, self._bytes = self._messages, [], 0
             self._write(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
 
 
