@@ -1,0 +1,6 @@
+# An environment that computes, played on two cores: rollout run configs/processes/job.yaml
+tasks: {path: tasks.jsonl}
+rollouts_per_task: 4
+policy: {type: python, target: "primes.py:estimate"}
+environment: {type: python, target: "primes.py:CountPrimes"}
+executor: {type: process, workers: 2}
