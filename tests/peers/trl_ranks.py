@@ -33,7 +33,7 @@ settings = GRPOConfig(
     save_strategy="no",
     report_to="none",
 )
-graders = [{"type": "python", "target": length, "isolation": "thread"}]
+graders = [{"type": "python", "target": length, "isolation": "none"}]
 with Orchestrator(policy=ModelPolicy(batch_size=4), graders=graders, out=f"run-{rank}") as engine:
     trainer = GRPOTrainer(
         model=model,

@@ -143,12 +143,14 @@ async def policy(messages):
 """
 
 
-def test_what_was_accepted_before_a_kill_is_finished_unasked(cli):
+def test_what_was_accepted_before_a_kill_is_finished_unasked(cli, monkeypatch):
     (cli.folder / "policy.py").write_text(POLICY)
     cli.job(tasks={}, policy="policy.py:policy")
-    command = ("serve", "job.yaml", "--out", "run", "--port", str(port := unused_port()))
+    monkeypatch.setenv("TOKEN", cli.env.setdefault("TOKEN", "a-token-of-some-length"))
+    port = unused_port()
+    command = ("serve", "job.yaml", "--out", "run", "--port", str(port), "--token-env", "TOKEN")
     server = cli.start(*command)
-    with Client(f"http://127.0.0.1:{port}") as client:
+    with Client(f"http://127.0.0.1:{port}", token_env="TOKEN") as client:
         wait_until(lambda: f"Serving run at http://127.0.0.1:{port}" in cli.log)
         client.set_version_sync(6)
         assert client.submit_sync(sums(3), key="k")
@@ -165,7 +167,7 @@ def test_what_was_accepted_before_a_kill_is_finished_unasked(cli):
     ]
     server.send_signal(signal.SIGTERM)
     assert server.wait() == 143
-    assert "Stopping" in cli.log and "Traceback" not in cli.log
+    assert "Stopping" in cli.log and "Traceback" not in cli.log and cli.env["TOKEN"] not in cli.log
 
 
 def test_a_token_that_is_not_set_is_refused_before_anything_is_made(cli):
