@@ -31,8 +31,8 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("one-turn", 20_000, peer_rollouts=768),
-        Workload("three-turns", 6000, peer_rollouts=384, turns=3),
+        Workload("one-turn", 20_000, peer_rollouts=512),
+        Workload("three-turns", 6000, peer_rollouts=256, turns=3),
         Workload("openenv", 4000, turns=3, openenv=True),
         Workload("feedback", 5000, feedback=True),
         Workload("heavy-tail", 2000, median_latency_s=0.2),
