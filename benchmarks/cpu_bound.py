@@ -37,8 +37,11 @@ def main() -> None:
     for workers, seconds, cpu in ((1, one_s, one_cpu), (2, two_s, two_cpu)):
         rate = f"{ROLLOUTS / seconds:,.1f} rollouts a second"
         print(f"{workers} worker(s): {rate}, CPU {sum(cpu):.2f} s, busiest process {max(cpu):.2f} s")
-    on_two_cores = max(one_cpu) / max(*two_cpu, sum(two_cpu) / 2)
-    print(f"two workers are {one_s / two_s:.2f} times as fast; by CPU time on two cores, {on_two_cores:.2f}")
+    # From each run's own shares of its CPU time, since a busy machine changes what a second of CPU gets done.
+    on_two_cores = (max(one_cpu) / sum(one_cpu)) / max(max(two_cpu) / sum(two_cpu), 1 / 2)
+    print(
+        f"two workers are {one_s / two_s:.2f} times as fast; the spread of CPU time allows {on_two_cores:.2f}"
+    )
 
 
 if __name__ == "__main__":
