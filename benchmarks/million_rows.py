@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import orchestrator
 from orchestrator import Task, Trajectory, Turn, codec
 from orchestrator.ledger import files, store
 from orchestrator.ledger.bodies import encode_trajectory
@@ -51,23 +52,30 @@ def build(run: Path, rollouts: int, variants: int, samples: int) -> None:
             row._replace(status="scored", reward=reward, scores=scores, stop_reason="done", **usage), body
         )
 
+    # The engine plans the variants, with one task that then makes way for the real ones.
+    with orchestrator.Orchestrator(
+        out=run,
+        tasks=[{"prompt": "1 + 1", "answer": 2}],
+        policy="simulated",
+        graders="numeric",
+        rollouts_per_task=samples,
+        pass_threshold=0.5,
+        prices={"default": {"prompt": 1, "completion": 4}},
+        sweep={"max_turns": list(range(1, variants + 1))},
+    ):
+        pass
     with files.writing(run) as db:
         db.execute("PRAGMA synchronous = OFF")
-        files.set_meta(db, max_failure_rate=0.05)
-        db.execute("INSERT INTO task_sets (no, largest) VALUES (1, 200)")
-        db.executemany(
-            """INSERT INTO variants (no, name, identity, tasks, settings, samples, source, task_set, planned,
-                   pass_threshold, prompt_price, completion_price)
-               VALUES (?, ?, '{}', '{}', '{}', ?, 1, 1, ?, 0.5, 1, 4)""",
-            [(no, f"model={no}", samples, tasks * samples) for no in range(variants)],
-        )
+        db.execute("DELETE FROM tasks")
+        db.execute("UPDATE task_sets SET largest = 200")
+        db.execute("UPDATE variants SET planned = ?", (tasks * samples,))
         for start in range(1, tasks + 1, 2000):
             page = range(start, min(start + 2000, tasks + 1))
             rows = [Task(id=f"t{no}", messages=prompt, answer=42, row={"level": no % 5}) for no in page]
             with files.transaction(db):
                 db.executemany(
-                    "INSERT INTO tasks (task_set, id, body) VALUES (1, ?, ?)",
-                    [(task.id, codec.dumps(task).decode()) for task in rows],
+                    "INSERT INTO tasks (no, task_set, id, body) VALUES (?, 1, ?, ?)",
+                    [(no, task.id, codec.dumps(task).decode()) for no, task in zip(page, rows, strict=True)],
                 )
             store.commit(
                 db, [result(no, v, n) for no in page for v in range(variants) for n in range(samples)]

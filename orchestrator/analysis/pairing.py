@@ -7,21 +7,23 @@ from orchestrator.errors import ConfigError
 
 def _select(run: Run, wanted: str | None, flag: str) -> dict[str, frozenset[str]]:
     """The variants that `wanted` names in whole or in part, each with the rest of its name."""
-    if wanted in run.variants:
-        return {wanted: frozenset()}
+    if exact := [name for name, variant in run.variants.items() if variant.alias == wanted]:
+        return {exact[0]: frozenset()}
     words = set(wanted.split(",")) if wanted else set()
     found = {
-        name: frozenset(name.split(",")) - words
+        name: frozenset(variant.alias.split(",")) - words
         for name, variant in run.variants.items()
-        if words <= set(name.split(",")) and (wanted or variant.ended != "removed")
+        if words <= set(variant.alias.split(",")) and (wanted or variant.ended != "removed")
     }
+    if not found and wanted in run.variants:  # the name that it had at first
+        return {wanted: frozenset()}
     if not found:
         raise ConfigError(f"{flag} {wanted}: {run.name} has no such variant. It has: {_names(run)}")
     return found
 
 
 def _names(run: Run) -> str:
-    return listed(list(run.variants), "  ")
+    return listed([variant.alias for variant in run.variants.values()], "  ")
 
 
 def choose(

@@ -25,9 +25,10 @@ class Analysis(NamedTuple):
 
 def analyse(run: Run, by: Sequence[str] = ()) -> Analysis:
     tallies = _tally(run, [Column(name) for name in dict.fromkeys(by)])
-    variants = {name: tally.report() for name, tally in tallies.items()}
     extremes = {end for tally in tallies.values() if tally.rewards for end in (tally.least, tally.greatest)}
     summary = summarise_shards([part.db for part in run.parts], extremes)
+    spent = {variant.name: variant for variant in summary.variants}
+    variants = {name: tally.report(spent[name]) for name, tally in tallies.items()}
     pending = sum(variant.pending for variant in variants.values())
     notes = [
         run.missing,

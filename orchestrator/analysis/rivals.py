@@ -33,20 +33,20 @@ def fields(run: Run) -> list[Field]:
         grouped.setdefault((digests[name], msgspec.json.encode(variant.rules, order="sorted")), []).append(
             name
         )
-    everywhere, found = _shared(list(run.variants)), []
+    words = {name: variant.alias.split(",") for name, variant in run.variants.items()}
+    everywhere, found = _shared(list(words.values())), []
     uses: Counter[str] = Counter()
     for (digest, _), names in grouped.items():
-        own = [word for word in _shared(names) if word not in everywhere]
-        title = ",".join(word.removeprefix("tasks=") for word in own)
-        title = title or run.variants[names[0]].tasks.get("file") or "All tasks"
+        own = [word for word in _shared([words[name] for name in names]) if word not in everywhere]
+        title = ",".join(word.removeprefix("tasks=") for word in own) or "All tasks"
         uses[title] += 1
-        labels = {name: ",".join(w for w in name.split(",") if w not in own) or name for name in names}
+        labels = {n: ",".join(w for w in words[n] if w not in own) or ",".join(words[n]) for n in names}
         found.append(Field(title if uses[title] == 1 else f"{title} ({uses[title]})", labels, digest))
     return found
 
 
-def _shared(names: list[str]) -> list[str]:
-    return [word for word in names[0].split(",") if all(word in name.split(",") for name in names)]
+def _shared(names: list[list[str]]) -> list[str]:
+    return [word for word in names[0] if all(word in name for name in names)]
 
 
 def _digests(run: Run) -> dict[str, int]:

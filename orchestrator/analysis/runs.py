@@ -22,8 +22,9 @@ class Variant(msgspec.Struct):
 
     no: int
     name: str
+    alias: str
+    """What the config calls it now. A new axis in the sweep changes this, but not `name`."""
     identity: dict[str, Any]
-    tasks: dict[str, Any]
     settings: dict[str, Any]
     fingerprint: str | None
     samples: int
@@ -103,9 +104,12 @@ def _shards_in(folder: Path) -> list[Path]:
 
 
 def _part(folder: Path, db: sqlite3.Connection) -> Part:
-    columns = ", ".join(["variants.no", *Variant.__struct_fields__[1:]])
-    rows = db.execute(f"SELECT {columns} FROM variants JOIN task_sets ON task_sets.no = source ORDER BY 1")
-    variants = {row[1]: Variant(*row[:2], *map(codec.loads, row[2:5]), *row[5:]) for row in rows.fetchall()}
+    rows = db.execute("SELECT variants.*, fingerprint FROM variants JOIN task_sets ON task_sets.no = source")
+    columns, variants = [column[0] for column in rows.description], {}
+    for values in sorted(rows):
+        row = dict(zip(columns, values, strict=True))
+        row |= {key: codec.loads(row[key]) for key in ("identity", "settings")}
+        variants[row["name"]] = msgspec.convert({"alias": row["name"]} | row, Variant)
     index, _, count = (files.get_meta(db, "shard") or "").partition("/")
     return Part(folder, db, variants, (int(index), int(count)) if count else None)
 
@@ -141,12 +145,12 @@ def _changes(first: Part, other: Part) -> Iterator[str]:
             continue
         yield from differences(_experiment(old), _experiment(new))
         if len({old.fingerprint, new.fingerprint} - {None}) > 1 and not (old.ended or new.ended):
-            yield f"they read different versions of {variant.tasks.get('file')}, or with other settings"
+            yield "they read different task files, or with other `tasks` settings"
 
 
 def _experiment(variant: Variant) -> dict[str, Any]:
     shared = {"rollouts_per_task": variant.samples, "pass_threshold": variant.pass_threshold}
-    return variant.identity | shared | {"tasks": variant.tasks}
+    return variant.identity | shared
 
 
 def _missing(parts: list[Part]) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from orchestrator import codec
 from orchestrator.analysis.runs import Part
-from orchestrator.ledger.records import PENDING
+from orchestrator.ledger.records import FINAL
 
 _PAGE_ROWS = 10_000
 _PAGE_BYTES = 8 * 2**20
@@ -27,8 +27,6 @@ class Columns(NamedTuple):
     message: tuple[str, ...]
     stop_reason: tuple[str, ...]
     turns: tuple[int, ...]
-    prompt_tokens: tuple[int, ...]
-    completion_tokens: tuple[int, ...]
     version: tuple[int | None, ...]
     seconds: tuple[float, ...]
     policy_s: tuple[float, ...]
@@ -52,10 +50,10 @@ def task_pages(part: Part, task_set: int, *, by_id: bool, bodies: bool) -> Itera
 
 
 def rollouts_of(part: Part, tasks: list[TaskRow]) -> dict[int, dict[str, Columns]]:
-    """By variant, then by status."""
+    """Those with an outcome: by variant, then by status."""
     grouped: dict[tuple[int, str], list[tuple[Any, ...]]] = {}
     query = f"""SELECT {", ".join(Columns._fields)} FROM rollouts
-                WHERE task IN (SELECT value FROM json_each(?)) AND status != '{PENDING}'"""
+                WHERE task IN (SELECT value FROM json_each(?)) AND status IN {FINAL}"""
     for row in part.db.execute(query, (numbers(tasks),)).fetchall():
         grouped.setdefault((row[1], row[3]), []).append(row)
     found: dict[int, dict[str, Columns]] = {}

@@ -16,7 +16,7 @@ from orchestrator.analysis.figures import Mean, Slice, VariantReport
 from orchestrator.analysis.runs import Variant
 from orchestrator.analysis.scan import Columns, TaskRow
 from orchestrator.analysis.statistics import Interval, Scale
-from orchestrator.analysis.summary import FailureCount
+from orchestrator.analysis.summary import FailureCount, VariantSummary
 from orchestrator.ledger.records import Key, decode_scores
 
 _USUAL_KS = {*range(1, 9), 10, 100, *(2**power for power in range(11))}
@@ -52,7 +52,7 @@ class Tally:
         self._scores: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._failures: dict[tuple[str, str], FailureCount] = {}
         self._stops: Counter[str] = Counter()
-        self._sums: Counter[str] = Counter()
+        self._turns = 0
         self._stages = dict.fromkeys(("policy", "environment", "grading"), 0.0)
         self._seconds = array("d")
 
@@ -62,10 +62,8 @@ class Tally:
         """`places` gives, for each column, the place of each task's value."""
         ended: Counter[int] = Counter()
         for status, columns in rows.items():
-            self._sums.update(prompt=sum(columns.prompt_tokens), completion=sum(columns.completion_tokens))
-            if status in ("scored", "failed", "cancelled"):
-                self.finished[status].extend(columns.finished)
-                ended.update(columns.task if self.sequential else ())
+            self.finished[status].extend(columns.finished)
+            ended.update(columns.task if self.sequential else ())
         rewards: defaultdict[int, list[float]] = defaultdict(list)
         if scored := rows.get("scored"):
             self._add_scored(part, scored)
@@ -113,7 +111,7 @@ class Tally:
         self.rewards.extend(rows.reward)
         self._seconds.extend(rows.seconds)
         self._stops.update(rows.stop_reason)
-        self._sums["turns"] += sum(rows.turns)
+        self._turns += sum(rows.turns)
         for stage in self._stages:
             self._stages[stage] += sum(getattr(rows, f"{stage}_s"))
         for text, count in Counter(rows.scores).items():
@@ -142,7 +140,7 @@ class Tally:
             self._ids[: self._in_order], map(operator.truediv, self._totals, self._counts), strict=False
         )
 
-    def report(self) -> VariantReport:
+    def report(self, spent: VariantSummary) -> VariantReport:
         variant, ended = self.variant, {status: len(times) for status, times in self.finished.items()}
         scored, seconds = len(self.rewards), sorted(self._seconds)
         most = max((size for size, _ in self._groups), default=0)
@@ -177,10 +175,10 @@ class Tally:
             by={column.name: self._slices(index) for index, column in enumerate(self._columns)},
             stop_reasons=dict(self._stops.most_common()),
             failures=sorted(self._failures.values(), key=lambda failure: -failure.count),
-            prompt_tokens=self._sums["prompt"],
-            completion_tokens=self._sums["completion"],
-            cost=variant.cost(self._sums["prompt"], self._sums["completion"]),
-            mean_turns=self._sums["turns"] / scored if scored else None,
+            prompt_tokens=spent.prompt_tokens,
+            completion_tokens=spent.completion_tokens,
+            cost=spent.cost,
+            mean_turns=self._turns / scored if scored else None,
             latency_s={
                 name: statistics.percentile(seconds, at) for name, at in _PERCENTILES.items() if scored
             },

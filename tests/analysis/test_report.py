@@ -183,3 +183,15 @@ def test_the_benchmark_builds_a_ledger_that_the_report_reads(rollout, out):
     runpy.run_path(str(ROOT / "benchmarks/million_rows.py"))["build"](out, 320, 4, 4)
     report = rollout.json("report", out)
     assert report["complete"] and len(rollout.rows(out)) == report["summary"]["planned"] == 320
+
+
+def test_a_variant_from_before_a_new_axis_is_ranked_and_chosen_by_its_new_name(rollout, play):
+    play("run", passing(1, 2), sweep={"max_turns": [1]})
+    run = play("run", passing(1, 2), sweep={"max_turns": [1], "rollout_attempts": [3, 4]})
+    (board,) = rollout.json("report", run)["leaderboards"]
+    assert [(entry["name"], entry["label"]) for entry in board["entries"]] == [
+        ("max_turns=1", "max_turns=1,rollout_attempts=3"),
+        ("max_turns=1,rollout_attempts=4", "max_turns=1,rollout_attempts=4"),
+    ]
+    (pair,) = rollout.json("compare", run, "--baseline", "rollout_attempts=3")["pairs"]
+    assert pair["baseline"]["name"] == "max_turns=1"

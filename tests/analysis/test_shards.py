@@ -55,7 +55,7 @@ def test_shards_of_different_task_files_are_refused(rollout, play, tmp_path):
     for n in (1, 2):
         (tmp_path / "tasks.csv").write_text(f"id,prompt\na,{n}\nb,{n}\n")
         play(f"shard-{n}", REWARDS, tasks="tasks.csv", shard=f"{n}/2", start=False)
-    assert "different versions of tasks.csv" in rollout("report", "shard-1", "shard-2", status=2).stderr
+    assert "different task files" in rollout("report", "shard-1", "shard-2", status=2).stderr
 
 
 def test_a_folder_of_runs_names_them(rollout, play):
