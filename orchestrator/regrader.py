@@ -18,21 +18,29 @@ class Regrader(Orchestrator):
 
     def __init__(self, folder: Path, config: Path, overrides: Mapping[str, Any], *, feedback: bool) -> None:
         with files.reading(folder) as db:
-            self._numbers = dict(db.execute("SELECT name, no FROM variants").fetchall())
+            stored = db.execute("SELECT no, name, alias, ended IS 'removed' FROM variants").fetchall()
+        self._numbers = {name: no for no, name, *_ in stored}
         given = {name: job for name, _, job in load_variants(config, overrides, grading_only=True)}
         first = next(iter(given.values()))
         if feedback and not first.feedback:
             raise ConfigError(f"--feedback needs a sink under `feedback` in {config}")
         alike = all(job.grading_identity() == first.grading_identity() for job in given.values())
-        if not alike and (unnamed := [name for name in self._numbers if name not in given]):
+        if not alike and (
+            unnamed := [alias for *_, alias, gone in stored if alias not in given and not gone]
+        ):
             raise ConfigError(
                 f"{config} varies the graders, and does not have the run's variant {unnamed[0]}"
             )
         self._feedback = feedback
         sinks = {"feedback": first.feedback if feedback else []}
+        # If the graders vary, nothing says which are meant for a variant that has left the config.
         variants = [
-            Variant(name, {}, given.get(name, first).model_copy(update=sinks)) for name in self._numbers
+            Variant(name, {}, given.get(alias, first).model_copy(update=sinks))
+            for _, name, alias, _ in stored
+            if alike or alias in given
         ]
+        if not variants:
+            raise ConfigError(f"{config} varies the graders, and has none of the run's variants")
         self._set_up(variants, folder, None)
 
     async def _plan(self, ledger: Ledger, components: Components) -> None:

@@ -126,6 +126,11 @@ def _summarise(db: sqlite3.Connection) -> Summary:
             variant.cancelled += count
         elif variant.ended != "removed":
             ungraded += count
+    for no, prompt, completion in db.execute(
+        "SELECT no, gone_prompt_tokens, gone_completion_tokens FROM variants"
+    ).fetchall():
+        variants[no].prompt_tokens += prompt
+        variants[no].completion_tokens += completion
     for no, *_, prompt_price, completion_price in rows:
         variant = variants[no]
         variant.mean_reward = totals[no] / variant.scored if variant.scored else None

@@ -10,7 +10,7 @@ from orchestrator.analysis.summary import summarise
 from orchestrator.cli import text
 from orchestrator.cli.process import run_loop
 from orchestrator.engine import Orchestrator
-from orchestrator.ledger import files, plan
+from orchestrator.ledger import files, plan, precision
 from orchestrator.scheduling.components import with_listed_tasks
 
 
@@ -20,6 +20,9 @@ def list_plan(engine: Orchestrator) -> None:
         _copy_results(engine.out, Path(scratch))
         with files.writing(Path(scratch)) as db:
             planned = plan.prepare(db, variants, engine._telemetry.secrets, None, lambda: False)
+            for variant, (no, _) in zip(variants, planned, strict=True):
+                if variant.job.precision and (last := precision.Watch(no, variant.job.precision).reached(db)):
+                    precision.cut(db, no, last)
             counts = {variant.name: variant for variant in summarise(db).variants}
     table = Table("Variant", box=None, pad_edge=False)
     for heading in ("Tasks", "Rollouts", "To run"):

@@ -42,7 +42,6 @@ def load_variants(
         data, folder = dict(document.data), Path(source).parent
     context = {"folder": folder, "grading_only": grading_only, "needs_tasks": needs_tasks}
     early = {k: v for k, v in (overrides or {}).items() if k.partition(".")[0] in ("sweep", "variants")}
-    # These come after a variant's own settings, so that --limit holds for every task file of a sweep.
     late = {key: value for key, value in (overrides or {}).items() if key not in early}
     places = _Places(document, [_override(data, key, value) for key, value in early.items()])
     try:
@@ -54,16 +53,20 @@ def load_variants(
     variants = []
     for name, settings in points:
         own, here = data | {"sweep": None, "variants": None}, places.copy()
-        for key, value, origin in settings:
-            here.moved[_override(own, key, value, places.of(origin))] = origin
-        here.changed += [_override(own, key, value) for key, value in late.items()]
+        # Outer keys first, or `policy` would wipe out `policy.model`. Among equals, --set comes last.
+        given = [*settings, *(sweep.Setting(key, value, ()) for key, value in late.items())]
+        for key, value, origin in sorted(given, key=lambda setting: setting.key.count(".")):
+            if origin:
+                here.moved[_override(own, key, value, places.of(origin))] = origin
+            else:
+                here.changed.append(_override(own, key, value))
         if grading_only:  # neither is used, so neither need be there
             own |= {"tasks": {"rows": []}, "policy": {"type": "simulated"}}
         try:
             job = JobConfig.model_validate(own, context=context)
         except ValidationError as error:
             which = f"\n(in the variant {name})" if len(points) > 1 else ""
-            raise ConfigError(_explain(error, own, here.of) + which) from None
+            raise ConfigError(explain(error, own, here.of) + which) from None
         variants.append(Variant(name, {setting.key: setting.value for setting in settings}, job))
     names = [variant.name for variant in variants]
     for name in variants[0].job.training.mix or ():
@@ -154,7 +157,7 @@ def _override(data: dict[str, Any], key: str, value: Any, place: str = "--set ")
     return tuple(path)
 
 
-def _explain(error: ValidationError, data: Any, place: Callable[[KeyPath], str]) -> str:
+def explain(error: ValidationError, data: Any, place: Callable[[KeyPath], str]) -> str:
     lines = [f"{place(path)}{_dotted(path)}: {problem}" for path, problem in _problems(error, data)]
     more = [f"... and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
     return "\n".join(lines[:_MOST_SHOWN] + more)

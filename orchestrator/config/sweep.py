@@ -103,6 +103,8 @@ def _label(key: str, value: Any, index: int) -> str:
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     text = plugins.name_of(value) if callable(value) else str(value)
+    if url := re.match(r"(?:http|ws)s?://(?:[^/?#]*@)?([^?#]*)", text):
+        text = url[1]  # the rest often holds a token
     plain = callable(value) or isinstance(value, str | int | float)
     return _safe(text) if plain and 0 < len(text) <= _LONGEST_LABEL else f"#{index + 1}"
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 
 from orchestrator.config.base import Count, Positive, RelativePath, Section, Url, bad_keys
 from orchestrator.config.document import MAX_BYTES, Document, KeyPath, decode
-from orchestrator.config.load import _explain
+from orchestrator.config.load import explain
 from orchestrator.dashscope.config import Runtime, dotted
 from orchestrator.dashscope.wire import Kind
 from orchestrator.errors import ConfigError
@@ -159,4 +159,4 @@ def read_job(path: Path) -> JobFile:
     try:
         return JobFile.model_validate(document.data, context={"folder": path.parent})
     except ValidationError as error:
-        raise ConfigError(_explain(error, document.data, place)) from None
+        raise ConfigError(explain(error, document.data, place)) from None

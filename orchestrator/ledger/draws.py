@@ -5,7 +5,7 @@ A draw copies its task, so that grading, feedback and readers treat it like any 
 
 import sqlite3
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from orchestrator import codec
@@ -13,7 +13,7 @@ from orchestrator.errors import ConfigError
 from orchestrator.ledger import task_sets
 from orchestrator.ledger.files import get_meta, set_meta, transaction
 from orchestrator.ledger.records import FINAL
-from orchestrator.ledger.store import OpenTask
+from orchestrator.ledger.store import OpenTask, keep_spent
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _PRUNED_AT_ONCE = 5000
@@ -42,7 +42,10 @@ class Standing(NamedTuple):
 
     request: int | None
     dropped: str | None
-    version: int | None
+    asked_at: int | None
+    """The version of its request."""
+    oldest: int | None
+    newest: int | None
     low: float | None
     high: float | None
 
@@ -81,24 +84,39 @@ def submit(
     db: sqlite3.Connection, key: str, digest: str, version: int | None, wanted: Sequence[Wanted], quiet: bool
 ) -> list[OpenTask]:
     with transaction(db):
-        return _add(db, wanted, _new_request(db, key, digest, version), quiet)
+        return add(db, wanted, _new_request(db, key, digest, version), quiet)
 
 
-def draw(db: sqlite3.Connection, picks: Iterable[tuple[int, int]], cursor: bytes) -> list[OpenTask]:
-    """Draw ahead of any request. The cursor moves in the same transaction, so no task is skipped."""
+def draw(
+    db: sqlite3.Connection, count: int, advance: Callable[[int], tuple[list[tuple[int, int]], bytes]]
+) -> list[OpenTask]:
+    """Draw ahead of any request: first what is to be played again, then what `advance` picks.
+
+    The cursor's new state is saved in the same transaction, so no task is skipped.
+    """
     with transaction(db):
+        owed = db.execute(
+            """SELECT variant, task FROM draws INDEXED BY draws_owed
+               WHERE again AND variant IN (SELECT no FROM variants WHERE ended IS NULL)
+               ORDER BY task LIMIT ?""",
+            (count,),
+        ).fetchall()
+        db.execute(f"UPDATE draws SET again = 0 WHERE task {_AMONG}", (_listed(task for _, task in owed),))
+        picks, cursor = advance(count - len(owed))
         set_meta(db, cursor=cursor)
-        return _add(db, copies(db, picks), None, quiet=False)
+        return add(db, copies(db, owed + picks), None, quiet=False)
 
 
-def drop(db: sqlite3.Connection, tasks: Collection[int], reason: str, again: bool) -> list[OpenTask]:
-    """Keep these draws out of every batch; if `again`, draw their tasks anew."""
-    with transaction(db):
-        db.execute(f"UPDATE draws SET dropped = ? WHERE task {_AMONG}", (reason, _listed(tasks)))
-        if not again:
-            return []
-        picks = db.execute(f"SELECT variant, task FROM draws WHERE task {_AMONG}", (_listed(tasks),))
-        return _add(db, copies(db, picks.fetchall()), None, quiet=False)
+def drop(db: sqlite3.Connection, tasks: Collection[int], reason: str, again: bool) -> None:
+    """Keep these draws out of every batch; if `again`, their tasks are the next to be drawn."""
+    db.execute(
+        f"UPDATE draws SET dropped = ?, again = ? WHERE task {_AMONG}", (reason, again, _listed(tasks))
+    )
+
+
+def free_key(db: sqlite3.Connection, key: str) -> None:
+    """Set a request aside, for retention to take in its turn."""
+    db.execute("UPDATE requests SET key = key || ' set aside as ' || no, answered = 1 WHERE key = ?", (key,))
 
 
 def close_batch(
@@ -133,8 +151,9 @@ def find(db: sqlite3.Connection, key: str) -> Request | None:
 def standings(db: sqlite3.Connection, unfinished: Collection[int]) -> dict[int, Standing]:
     """Of the `unfinished` draws, and of those that wait for a batch."""
     rows = db.execute(
-        """SELECT task, request, dropped, min(version), min(reward), max(reward)
-            FROM draws LEFT JOIN rollouts USING (task)
+        """SELECT task, request, dropped, requests.version,
+                   min(rollouts.version), max(rollouts.version), min(reward), max(reward)
+            FROM draws LEFT JOIN rollouts USING (task) LEFT JOIN requests ON requests.no = request
             WHERE task IN (SELECT value FROM json_each(?)
                            UNION SELECT task FROM draws WHERE request IS NULL AND dropped IS NULL)
               AND draws.variant IN (SELECT no FROM variants WHERE ended IS NULL)
@@ -145,23 +164,30 @@ def standings(db: sqlite3.Connection, unfinished: Collection[int]) -> dict[int, 
 
 
 def answered(db: sqlite3.Connection, request: int, keep: int | None) -> None:
-    """Note that a result was handed out, and forget the answered requests before the last `keep`."""
+    """Note that a result was handed out, and forget those of its kind before the last `keep`."""
     with transaction(db):
         db.execute("UPDATE requests SET answered = 1 WHERE no = ?", (request,))
         if keep is not None:
-            _prune(db, keep)
+            for key, version in db.execute(
+                "SELECT key, version FROM requests WHERE no = ?", (request,)
+            ).fetchall():
+                prune(db, keep, key.partition(":")[0], version)
 
 
-def _prune(db: sqlite3.Connection, keep: int) -> None:
-    # A request stays, whole, for as long as a rollout of it is unfinished or is owed feedback.
+def prune(db: sqlite3.Connection, keep: int, kind: str, version: int | None = None) -> None:
+    """Steps past `version` stay: a trainer that went back will come to them."""
+    # A request stays, whole, while a rollout of it is unfinished, is owed feedback or is to be played again.
     old = db.execute(
-        f"""SELECT no FROM (SELECT no FROM requests WHERE answered ORDER BY no DESC LIMIT -1 OFFSET ?) AS old
+        f"""SELECT no FROM (
+                SELECT no FROM requests WHERE answered AND key > ?1 || ':' AND key < ?1 || ';'
+                AND coalesce(version <= ?2, true) ORDER BY version DESC, no DESC LIMIT -1 OFFSET ?3) AS old
             WHERE no NOT IN (SELECT request FROM outbox JOIN draws USING (task) WHERE request IS NOT NULL)
               AND NOT EXISTS (
-                SELECT 1 FROM draws JOIN tasks ON tasks.no = draws.task WHERE request = old.no AND size > (
-                    SELECT count(*) FROM rollouts WHERE task = draws.task AND status IN {FINAL}))
+                SELECT 1 FROM draws JOIN tasks ON tasks.no = draws.task WHERE request = old.no AND (
+                    again OR size > (
+                        SELECT count(*) FROM rollouts WHERE task = draws.task AND status IN {FINAL})))
             LIMIT {_PRUNED_AT_ONCE}""",
-        (keep,),
+        (kind, version, keep),
     ).fetchall()
     if not old:
         return
@@ -172,6 +198,7 @@ def _prune(db: sqlite3.Connection, keep: int) -> None:
     ).fetchall():
         db.execute("UPDATE variants SET planned = planned - ? WHERE task_set = ?", (int(size), task_set))
         set_meta(db, first_sample=max(end, get_meta(db, "first_sample") or 0))
+    keep_spent(db, f"task {theirs}", requests)
     for table in ("rollouts", "trajectories", "earlier"):
         db.execute(f"DELETE FROM {table} WHERE task {theirs}", requests)
     db.execute(f"DELETE FROM tasks WHERE no {theirs}", requests)
@@ -186,9 +213,7 @@ def _new_request(
     return db.execute("INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, 0)", values).lastrowid or 0
 
 
-def _add(
-    db: sqlite3.Connection, wanted: Sequence[Wanted], request: int | None, quiet: bool
-) -> list[OpenTask]:
+def add(db: sqlite3.Connection, wanted: Sequence[Wanted], request: int | None, quiet: bool) -> list[OpenTask]:
     sets = dict(db.execute("SELECT no, task_set FROM variants").fetchall())
     # Samples are numbered on from a task's last draw, and past all that were pruned, so ids never repeat.
     floor = get_meta(db, "first_sample") or 0
@@ -203,7 +228,7 @@ def _add(
         no = db.execute("INSERT INTO tasks VALUES (NULL, ?, ?, ?, ?, ?, ?)", values).lastrowid or 0
         added.append(OpenTask(no, variant, task_id, range(first, first + size), quiet, body.encode()))
     db.executemany(
-        "INSERT INTO draws VALUES (?, ?, ?, ?, NULL)", [(t.no, t.variant, quiet, request) for t in added]
+        "INSERT INTO draws VALUES (?, ?, ?, ?, NULL, 0)", [(t.no, t.variant, quiet, request) for t in added]
     )
     for variant in {entry.variant for entry in wanted}:
         own = [entry for entry in wanted if entry.variant == variant]

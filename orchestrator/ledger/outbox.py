@@ -10,7 +10,7 @@ import msgspec
 from orchestrator import codec
 from orchestrator.errors import ConfigError
 from orchestrator.ledger.files import transaction
-from orchestrator.ledger.records import FINAL, Ack
+from orchestrator.ledger.records import FINAL, HELD_OUT, Ack
 from orchestrator.types import Event, Outcome, rollout_id
 
 NEW_ROW = "(sink, task, variant, sample, attempt, status, reward, turn_rewards, calls, created)"
@@ -98,7 +98,7 @@ def register(db: sqlite3.Connection, names: Sequence[str]) -> None:
                     SELECT ?, task, variant, sample, attempt, status, repr(reward), turn_rewards,
                            1 + (status = 'scored'), ?
                     FROM rollouts
-                    WHERE status IN {FINAL} AND task NOT IN (SELECT task FROM draws WHERE quiet)""",
+                    WHERE status IN {FINAL} AND NOT {HELD_OUT}""",
                 (name, time.time()),
             )
     db.execute(_DUE_NOW)

@@ -4,10 +4,14 @@ Every task is read and checked before any rollout starts. A run can only grow: w
 results of different experiments is refused, with the difference named, and nothing is changed.
 """
 
+import hashlib
+import itertools
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from orchestrator import codec, plugins
 from orchestrator.config.job import JobConfig
@@ -28,8 +32,9 @@ class Planned(NamedTuple):
 class _Stored(NamedTuple):
     no: int
     name: str
+    alias: str
     identity: str
-    tasks: str
+    likeness: str
     samples: int
     source: int
 
@@ -105,21 +110,35 @@ def _match(
     db: sqlite3.Connection, variants: Sequence[Variant], text: Callable[[Any], str]
 ) -> list[_Stored | None]:
     """By name; failing that by settings, since a new axis in the sweep renames every variant."""
-    rows = db.execute(f"SELECT {', '.join(_Stored._fields)} FROM variants")
-    spare = {row[1]: _Stored(*row) for row in rows}
-    matches = [spare.pop(variant.name, None) for variant in variants]
-    for index, (name, _, job) in enumerate(variants):
-        identity, tasks = codec.loads(text(job.identity())), text(_tasks_identity(job))
-        twins = (s for s in spare.values() if s.tasks == tasks and codec.loads(s.identity) == identity)
-        if matches[index] is None and (twin := next(twins, None)):
-            matches[index] = spare.pop(twin.name)
-        if (match := matches[index]) is not None:
-            _refuse_changes(match, job, identity, "this run" if len(variants) == 1 else f"the variant {name}")
+    spare = [_Stored(*row) for row in db.execute(f"SELECT {', '.join(_Stored._fields)} FROM variants")]
+    matches: list[_Stored | None] = [None] * len(variants)
+    for field in ("alias", "name", "likeness"):
+        for index, (name, _, job) in enumerate(variants):
+            if matches[index] is None and spare:
+                wanted = _likeness(job) if field == "likeness" else name
+                if match := next((stored for stored in spare if getattr(stored, field) == wanted), None):
+                    matches[index] = spare.pop(spare.index(match))
+    for (name, _, job), match in zip(variants, matches, strict=True):
+        if match is not None:
+            # Settings under which no episode got to its end have measured nothing, and may be mended.
+            query = "SELECT 1 FROM rollouts WHERE variant = ? AND stop_reason IS NOT NULL"
+            identity = text(job.identity()) if db.execute(query, (match.no,)).fetchone() else match.identity
+            subject = "this run" if len(variants) == 1 else f"the variant {name}"
+            _refuse_changes(match, job, codec.loads(identity), subject)
     return matches
 
 
-def _tasks_identity(job: JobConfig) -> dict[str, Any]:
-    return job.tasks.identity() | {"file": job.tasks.path and job.tasks.path.name}
+def _likeness(job: JobConfig) -> str:
+    """URLs and limits count here: two variants of a sweep may differ in nothing else."""
+    parts = (job.policy, job.environment, *job.all_graders)
+    settings = [
+        job.identity(),
+        [part.model_dump(include=set(part.operational), exclude_defaults=True) for part in parts],
+        job.tasks.model_dump(exclude={"path"}, exclude_defaults=True),
+        [job.tasks.path and str(job.tasks.path), job.rollouts_per_task, job.pass_threshold, job.precision],
+        [job.rollout_timeout_s, job.rollout_attempts],
+    ]
+    return hashlib.sha256(msgspec.json.encode(codec.loads(codec.dumps(settings)), order="sorted")).hexdigest()
 
 
 def _refuse_changes(stored: _Stored, job: JobConfig, identity: Any, subject: str) -> None:
@@ -151,6 +170,13 @@ def _fill_sets(
             usual[section] = task_sets.new_set(db)
         sources.append(match.source if match else usual[section])
         readers.setdefault((sources[-1], section), []).append(variant.job)
+    for source in set(sources):
+        if sum(source == own for own, _ in readers) > 1:
+            names = [variant.name for variant, own in zip(variants, sources, strict=True) if own == source]
+            raise ConfigError(
+                f"the variants {', '.join(names[:5])} share their tasks, so `tasks` must change for all "
+                "alike. For other tasks, add a variant."
+            )
     for (source, _), jobs in readers.items():
         task_sets.fill(db, source, jobs, abandoned)
     return sources
@@ -162,7 +188,9 @@ def _save(
     job, price = variant.job, variant.job.price
     settings = {key: plugins.name_of(v) if callable(v) else v for key, v in variant.settings.items()}
     values = {
-        "tasks": text(_tasks_identity(job)),
+        "alias": variant.name,
+        "identity": text(job.identity()),
+        "likeness": _likeness(job),
         "settings": text({key: _showable(value) for key, value in settings.items()}),
         "samples": job.rollouts_per_task,
         "ended": None,
@@ -176,10 +204,13 @@ def _save(
         db.execute(f"UPDATE variants SET {changes} WHERE no = :no", values | {"no": stored.no})
         return Planned(stored.no, stored.name)
     (no,) = db.execute("SELECT coalesce(max(no), -1) + 1 FROM variants").fetchone()
-    values |= {"no": no, "name": variant.name, "identity": text(job.identity()), "planned": 0}
+    taken = {name for (name,) in db.execute("SELECT name FROM variants")}
+    names = itertools.chain([variant.name], (f"{variant.name}.{n}" for n in itertools.count(2)))
+    name = next(name for name in names if name not in taken)
+    values |= {"no": no, "name": name, "planned": 0}
     values |= {"source": source, "task_set": task_sets.new_set(db) if get_meta(db, "on_demand") else source}
     db.execute(f"INSERT INTO variants ({', '.join(values)}) VALUES (:{', :'.join(values)})", values)
-    return Planned(no, variant.name)
+    return Planned(no, name)
 
 
 def _showable(value: Any) -> Any:

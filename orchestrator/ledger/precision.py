@@ -12,7 +12,8 @@ from orchestrator.ledger.files import transaction
 from orchestrator.ledger.plan import count_planned
 from orchestrator.ledger.records import FINAL
 
-_PAGE_TASKS = 256
+_SHORTEST_PAGE = 8
+_LONGEST_PAGE = 1024
 
 
 class Watch:
@@ -24,7 +25,9 @@ class Watch:
 
     def reached(self, db: sqlite3.Connection) -> int | None:
         """If the target is met, the last task that has anything stored."""
-        while page := self._page(db):
+        size = _SHORTEST_PAGE
+        while page := self._page(db, size):
+            size = min(2 * size, _LONGEST_PAGE)
             for no, finished, mean in page:
                 if not finished:
                     return None
@@ -36,14 +39,14 @@ class Watch:
                     return int(db.execute(query, (self._variant,)).fetchone()[0])
         return None
 
-    def _page(self, db: sqlite3.Connection) -> list[tuple[int, bool, float | None]]:
+    def _page(self, db: sqlite3.Connection, size: int) -> list[tuple[int, bool, float | None]]:
         (text,) = db.execute(
             f"""SELECT json_group_array(json_array(no, finished, mean)) FROM (
                     SELECT tasks.no, count(status) = samples AS finished, avg(reward) AS mean
                     FROM variants CROSS JOIN tasks USING (task_set)
                     LEFT JOIN rollouts ON task = tasks.no AND variant = variants.no AND status IN {FINAL}
                     WHERE variants.no = ? AND tasks.no > ? GROUP BY tasks.no ORDER BY tasks.no LIMIT ?)""",
-            (self._variant, self._after, _PAGE_TASKS),
+            (self._variant, self._after, size),
         ).fetchone()
         return sorted(codec.loads(text))
 

@@ -13,6 +13,8 @@ GRADED = "graded"
 """It has its own scores and awaits the rest of its group."""
 UNFINISHED = (PENDING, PLAYED, GRADED)
 FINAL = "('scored', 'failed', 'cancelled')"
+HELD_OUT = "task IN (SELECT task FROM draws WHERE draws.quiet)"
+"""Evaluation between phases, which never owes feedback."""
 
 
 def calls_for(status: str) -> int:

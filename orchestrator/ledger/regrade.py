@@ -1,19 +1,19 @@
 """Opens a new round of grading. The scores it replaces are kept, and the episodes are not played again."""
 
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from orchestrator import codec
 from orchestrator.config.job import JobConfig
 from orchestrator.errors import ConfigError
 from orchestrator.ledger import outbox
 from orchestrator.ledger.files import get_meta, set_meta, transaction
-from orchestrator.ledger.records import FINAL, GRADED, PLAYED, decode_task
+from orchestrator.ledger.records import FINAL, GRADED, HELD_OUT, PLAYED, decode_task
 from orchestrator.ledger.task_sets import ungradable
 from orchestrator.secrets import Secrets
 
-_WHOLE = f"status IN {FINAL} AND stop_reason IS NOT NULL"
-_HELD_OUT = "task IN (SELECT task FROM draws WHERE draws.quiet)"
+_WHOLE = f"""status IN {FINAL} AND stop_reason IS NOT NULL
+    AND (task, variant, sample) IN (SELECT task, variant, sample FROM trajectories)"""
 
 
 def begin(db: sqlite3.Connection, jobs: Mapping[int, JobConfig], secrets: Secrets, *, feedback: bool) -> None:
@@ -30,8 +30,9 @@ def begin(db: sqlite3.Connection, jobs: Mapping[int, JobConfig], secrets: Secret
             outbox.register(db, [sink.label for sink in shared.feedback])
         unfinished = db.execute(f"SELECT 1 FROM rollouts WHERE status IN ('{PLAYED}', '{GRADED}')").fetchone()
         if not (unfinished and get_meta(db, "regrading") == request):
-            _new_round(db, feedback=feedback)
-        for no, identity in db.execute("SELECT no, identity FROM variants").fetchall():
+            _new_round(db, jobs, feedback=feedback)
+        for no in jobs:
+            (identity,) = db.execute("SELECT identity FROM variants WHERE no = ?", (no,)).fetchone()
             updated = codec.dumps(codec.loads(identity) | wanted[no]).decode()
             db.execute(
                 "UPDATE variants SET identity = ?, pass_threshold = ? WHERE no = ?",
@@ -46,26 +47,30 @@ def end(db: sqlite3.Connection) -> None:
 
 def _check_tasks(db: sqlite3.Connection, jobs: Mapping[int, JobConfig]) -> None:
     sets = db.execute("SELECT no, task_set FROM variants").fetchall()
-    distinct = {(task_set, codec.dumps(jobs[no].grading_identity())): jobs[no] for no, task_set in sets}
+    distinct = {
+        (task_set, codec.dumps(jobs[no].grading_identity())): jobs[no] for no, task_set in sets if no in jobs
+    }
     for (task_set, _), job in distinct.items():
         for task_id, body in db.execute("SELECT id, body FROM tasks WHERE task_set = ?", (task_set,)):
             if problem := ungradable(decode_task(body), job):
                 raise ConfigError(f"the stored task {task_id!r}: {problem}")
 
 
-def _new_round(db: sqlite3.Connection, *, feedback: bool) -> None:
+def _new_round(db: sqlite3.Connection, variants: Iterable[int], *, feedback: bool) -> None:
+    own = f"variant IN ({', '.join(map(str, variants))})"
+    whole = f"{own} AND {_WHOLE}"
     db.execute(
         f"""INSERT INTO earlier SELECT task, variant, sample,
                 (SELECT coalesce(max(round), 0) + 1 FROM earlier),
-                reward, scores, stage, kind, message FROM rollouts WHERE {_WHOLE}"""
+                reward, scores, stage, kind, message FROM rollouts WHERE {whole}"""
     )
     if feedback:
-        outbox.withdraw(db, f"{_WHOLE} OR status IN ('{PLAYED}', '{GRADED}')")
-        db.execute(f"UPDATE rollouts SET quiet = 0 WHERE quiet AND NOT {_HELD_OUT}")
-    db.execute(f"UPDATE rollouts SET status = '{PLAYED}', scores = NULL WHERE status = '{GRADED}'")
+        outbox.withdraw(db, f"{whole} OR {own} AND status IN ('{PLAYED}', '{GRADED}')")
+        db.execute(f"UPDATE rollouts SET quiet = 0 WHERE {own} AND quiet AND NOT {HELD_OUT}")
+    db.execute(f"UPDATE rollouts SET status = '{PLAYED}', scores = NULL WHERE {own} AND status = '{GRADED}'")
     db.execute(
-        f"""UPDATE rollouts SET status = '{PLAYED}', attempt = attempt + 1, quiet = ? OR {_HELD_OUT},
+        f"""UPDATE rollouts SET status = '{PLAYED}', attempt = attempt + 1, quiet = ? OR {HELD_OUT},
                 reward = NULL, turn_rewards = NULL, scores = NULL, stage = NULL, kind = NULL, message = NULL
-            WHERE {_WHOLE}""",
+            WHERE {whole}""",
         (not feedback,),
     )

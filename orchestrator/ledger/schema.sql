@@ -14,9 +14,10 @@ CREATE TABLE task_sets (
 
 CREATE TABLE variants (
     no INTEGER PRIMARY KEY,
-    name TEXT NOT NULL UNIQUE,
+    name TEXT NOT NULL UNIQUE,  -- in its rollouts' ids, so it never changes
+    alias TEXT NOT NULL,        -- what the config last called it
     identity TEXT NOT NULL,     -- JSON: the settings that results depend on
-    tasks TEXT NOT NULL,        -- JSON: its `tasks` section, to know it again under another name
+    likeness TEXT NOT NULL,     -- a hash of all its settings, to know it again under another name
     settings TEXT NOT NULL,     -- JSON: what the sweep set for it
     samples INTEGER NOT NULL,
     source INTEGER NOT NULL,    -- the set that the config names
@@ -27,7 +28,9 @@ CREATE TABLE variants (
     precision REAL,
     pass_threshold REAL NOT NULL,
     prompt_price REAL,          -- of a million tokens
-    completion_price REAL
+    completion_price REAL,
+    gone_prompt_tokens INTEGER NOT NULL DEFAULT 0,  -- of rollouts that were pruned or played again
+    gone_completion_tokens INTEGER NOT NULL DEFAULT 0
 );
 
 CREATE TABLE tasks (
@@ -49,9 +52,11 @@ CREATE TABLE draws (
     variant INTEGER NOT NULL,
     quiet INTEGER NOT NULL,  -- 1 if it owes no feedback
     request INTEGER,         -- null while it waits to be put in a batch
-    dropped TEXT             -- why it is in no batch
+    dropped TEXT,            -- why it is in no batch
+    again INTEGER NOT NULL   -- 1 while its task waits to be drawn anew
 );
 
+CREATE INDEX draws_owed ON draws (task) WHERE again;
 CREATE INDEX draws_by_request ON draws (request);
 
 -- What a caller asked for under one key: tasks of its own, or a batch.

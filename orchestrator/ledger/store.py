@@ -24,6 +24,7 @@ from orchestrator.ledger.files import transaction
 from orchestrator.ledger.records import (
     FINAL,
     GRADED,
+    HELD_OUT,
     PENDING,
     PLAYED,
     UNFINISHED,
@@ -54,7 +55,7 @@ class OpenTask(NamedTuple):
     no: int
     variant: int
     id: str
-    samples: range
+    samples: Sequence[int]
     quiet: bool
     json: bytes
     stored: Sequence[_StoredRow] = ()
@@ -91,8 +92,8 @@ def commit(db: sqlite3.Connection, records: Sequence[Record], acks: Sequence[Ack
 
 def unfinished(db: sqlite3.Connection, variant: int, after: int, share: int = 1) -> list[OpenTask]:
     """The variant's next open tasks past number `after`: a page, or one `share` of one."""
-    task_set, samples, last, largest = db.execute(
-        """SELECT task_set, samples, last_task, largest
+    task_set, samples, last, ended, largest = db.execute(
+        """SELECT task_set, samples, last_task, ended, largest
            FROM variants JOIN task_sets ON task_sets.no = task_set WHERE variants.no = ?""",
         (variant,),
     ).fetchone()
@@ -116,6 +117,10 @@ def unfinished(db: sqlite3.Connection, variant: int, after: int, share: int = 1)
         OpenTask(no, variant, task_id, range(first, first + count), bool(quiet), bytes(body), rows)
         for no, task_id, first, count, quiet, body, rows in _decode_page(f"[{text or ''}]")
     ]
+    if ended == "removed":  # only a regrade asks, and must not wait for rollouts that will never be played
+        played = [[row for row in task.stored if row[3] != PENDING] for task in page]
+        pairs = zip(page, played, strict=True)
+        page = [task._replace(samples=[row[0] for row in rows], stored=rows) for task, rows in pairs]
     return sorted(page)
 
 
@@ -137,17 +142,32 @@ def retry_failed(db: sqlite3.Connection) -> int:
     with transaction(db):
         # Only the server that played such an episode could have graded it.
         db.execute(f"UPDATE rollouts SET stop_reason = NULL WHERE {unscored} AND kind = 'episode_lost'")
-        outbox.withdraw(db, f"{unscored} AND NOT quiet")
+        outbox.withdraw(db, unscored)
+        keep_spent(db, f"{unscored} AND stop_reason IS NULL")
         db.execute(
             f"""DELETE FROM trajectories WHERE (task, variant, sample) IN (
                     SELECT task, variant, sample FROM rollouts WHERE {unscored} AND stop_reason IS NULL)"""
         )
         return db.execute(
             f"""UPDATE rollouts SET attempt = attempt + 1, scores = NULL, stage = NULL, kind = NULL,
-                    message = NULL,
+                    message = NULL, quiet = {HELD_OUT},
                     status = CASE WHEN stop_reason IS NULL THEN '{PENDING}' ELSE '{PLAYED}' END
                 WHERE {unscored}"""
         ).rowcount
+
+
+def keep_spent(db: sqlite3.Connection, rollouts: str, values: Sequence[Any] = ()) -> None:
+    """Before the matching rows lose their token counts: a budget must not forget them."""
+    spent = db.execute(
+        f"""SELECT sum(prompt_tokens), sum(completion_tokens), variant FROM rollouts
+            WHERE {rollouts} GROUP BY +variant""",
+        values,
+    )
+    db.executemany(
+        """UPDATE variants SET gone_prompt_tokens = gone_prompt_tokens + ?,
+               gone_completion_tokens = gone_completion_tokens + ? WHERE no = ?""",
+        spent.fetchall(),
+    )
 
 
 def _accept(db: sqlite3.Connection, records: Sequence[Record]) -> Sequence[Record]:

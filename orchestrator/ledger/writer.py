@@ -56,6 +56,8 @@ class Ledger:
         try:
             result: T = await self._thread.call(function, *args)
         except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorname", "") in ("SQLITE_ERROR", "SQLITE_MISUSE"):
+                raise  # our mistake, and not the disk's
             advice = "Free some space on that disk or repair it; all that was committed is safe."
             raise StopRun(f"cannot write to {self.folder}: {error}. {advice}", kind="disk") from error
         return result

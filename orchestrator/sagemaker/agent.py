@@ -16,6 +16,7 @@ from orchestrator.config.load import load_variants, read_document
 from orchestrator.engine import Orchestrator
 from orchestrator.errors import ConfigError, Fault, RetryLater
 from orchestrator.ledger import draws
+from orchestrator.ledger.files import transaction
 from orchestrator.ledger.writer import Ledger
 from orchestrator.sagemaker.fairness import FairQueue
 from orchestrator.sagemaker.request import read_request
@@ -149,8 +150,9 @@ class Agent(Orchestrator):
 
 def _forget(db: sqlite3.Connection, keep: int) -> None:
     """Nobody fetches a result here. What is unfinished or undelivered stays all the same."""
-    db.execute("UPDATE requests SET answered = 1 WHERE NOT answered")
-    draws.answered(db, 0, keep)
+    with transaction(db):
+        db.execute("UPDATE requests SET answered = 1 WHERE NOT answered")
+        draws.prune(db, keep, "key")
 
 
 def _check(job: JobConfig, config: Path, *, swept: bool) -> None:

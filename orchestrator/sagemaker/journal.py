@@ -74,7 +74,7 @@ def _record(db: sqlite3.Connection, report: Report) -> int:
 def _new_task(db: sqlite3.Connection, ticket: Ticket) -> tuple[int, int]:
     task = Task(id=ticket.trajectory_id, context=ticket.as_context())
     wanted = draws.Wanted(0, 1, task.id, codec.dumps(task.context).decode(), codec.dumps(task).decode())
-    (added,) = draws._add(db, [wanted], None, quiet=False)
+    (added,) = draws.add(db, [wanted], None, quiet=False)
     return added.no, added.samples[0]
 
 

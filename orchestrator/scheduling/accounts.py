@@ -29,6 +29,7 @@ class Accounts:
         self, lanes: Sequence[Lane], telemetry: Telemetry, so_far: Summary, *, endless: bool
     ) -> None:
         self._telemetry = telemetry
+        self._endless = endless
         self._lanes = {lane.no: lane for lane in lanes}
         self._failures = {
             lane.no: FailureBudget(
@@ -59,14 +60,16 @@ class Accounts:
     def hopeless(self) -> Iterator[tuple[Lane, StopRun]]:
         for no, lane in self._lanes.items():
             # With nothing left to start there is nothing to save, and feedback should still be delivered.
-            if lane.queued and lane.stopped is None and (spent := self._failures[no].spent()):
+            if (
+                (self._endless or lane.queued)
+                and lane.stopped is None
+                and (spent := self._failures[no].spent())
+            ):
                 advice = "Mend the cause and run again with --retry-failed, or raise max_failure_rate."
                 yield lane, StopRun(f"{spent}. {advice}", kind="failure_budget")
 
     def overspent(self) -> StopRun | None:
         budget = self._budget
-        if budget.tokens is None and budget.cost is None:
-            return None
         tokens, cost = (now + before for now, before in zip(self._counted(), self._earlier, strict=True))
         if budget.tokens is not None and tokens >= budget.tokens:
             key, used = "tokens", f"{tokens:,.0f} of {budget.tokens:,} tokens"

@@ -6,6 +6,7 @@ together, from members that were stored one by one, so a crash at any point repe
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -39,7 +40,10 @@ class Finisher:
         self._tasks = tasks
         self._cancellations = cancellations
         self._on_stop = on_stop
-        self._room = Slots(concurrency, telemetry.stage("grading"), "graders")
+        # One for each set of graders, so that slow ones hold up only their own variants.
+        self._rooms: defaultdict[object, Slots] = defaultdict(
+            lambda: Slots(concurrency, telemetry.stage("grading"), "graders")
+        )
         self._awaited: dict[tuple[int, int], int] = {}
         """For each open group, the members that are not stored as graded or failed yet."""
 
@@ -66,9 +70,10 @@ class Finisher:
             except StopRun as reason:
                 self._on_stop(lane, reason)
             finally:
-                self._room.release()
+                room.release()
 
-        await self._room.acquire()
+        room = self._rooms[lane.grading]
+        await room.acquire()
         self._tasks.create_task(holding_room())
 
     async def _grade(self, lane: Lane, assignment: Assignment, record: Record, stored: Commit | None) -> None:

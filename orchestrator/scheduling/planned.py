@@ -1,7 +1,8 @@
 """Feeds the scheduler a run's plan, from the ledger, a page at a time.
 
 Endpoints share the slots evenly, and one that is held up gets no more while another can use them. The
-variants of an endpoint advance together. Each goes in task order, so open groups finish first.
+variants of an endpoint advance together. Each goes in task order, so open groups finish first. A slow model
+or grader holds back the others on its endpoint only down to half of their even share.
 """
 
 import asyncio
@@ -60,7 +61,14 @@ class PlannedWork:
         self._ledger = ledger
         self._stage = telemetry.stage("scheduler")
         self._stops_early = stops_early
-        self._in_flight: Counter[int] = Counter()
+        kinds = {
+            lane: (lane.endpoint, getattr(lane.job.policy, "model", None), lane.grading) for lane in lanes
+        }
+        numbers = {kind: number for number, kind in enumerate(kinds.values())}
+        self._kinds = {lane: numbers[kind] for lane, kind in kinds.items()}
+        self._least_share = max(1, lanes[0].job.concurrency // (2 * len(numbers)))
+        self._by_endpoint: Counter[int] = Counter()
+        self._by_kind: Counter[int] = Counter()
 
     @property
     def exhausted(self) -> bool:
@@ -79,22 +87,28 @@ class PlannedWork:
             track = min((track for track in self._tracks if track.live), key=self._rank, default=None)
         if track is None or (assignment := track.take()) is None:
             return None
-        self._in_flight[track.lane.endpoint] += 1
+        self._by_endpoint[track.lane.endpoint] += 1
+        self._by_kind[self._kinds[track.lane]] += 1
         return track.lane, assignment
 
     def wanted(self, assignment: Assignment) -> bool:
         return True
 
     def left(self, lane: Lane) -> None:
-        self._in_flight[lane.endpoint] -= 1
+        self._by_endpoint[lane.endpoint] -= 1
+        self._by_kind[self._kinds[lane]] -= 1
 
     def committed(self, rows: Sequence[Row]) -> None:
+        variants = {row.variant for row in rows}
         for track in self._tracks:
-            track.news.set()
+            if track.lane.no in variants:
+                track.news.set()
 
-    def _rank(self, track: _Track) -> tuple[bool, int, float]:
+    def _rank(self, track: _Track) -> tuple[bool, bool, int, float]:
         lane = track.lane
-        return lane.held_up, self._in_flight[lane.endpoint], track.started / lane.job.rollouts_per_task
+        has_its_share = self._by_kind[self._kinds[lane]] >= self._least_share
+        progress = track.started / lane.job.rollouts_per_task
+        return has_its_share, lane.held_up, self._by_endpoint[lane.endpoint], progress
 
     async def _serve(self, track: _Track, tasks: asyncio.TaskGroup, changed: Callable[[], None]) -> None:
         ledger, target = self._ledger, track.lane.job.precision if self._stops_early else None

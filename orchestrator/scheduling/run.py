@@ -37,6 +37,8 @@ class Run:
         self.scheduler = Scheduler(
             concurrency, source, components.executor, ledger, self._writer, telemetry, self._stop_lane
         )
+        if self._plays and (self._job.budget.tokens or self._job.budget.cost):
+            self.scheduler.before_start = self._check_budget
         self._dispatchers = [
             Dispatcher(sink, config, ledger, self._writer, telemetry, so_far.feedback[config.label])
             for config, sink in components.sinks
@@ -133,11 +135,13 @@ class Run:
         self._check_accounts()
 
     def _check_accounts(self) -> None:
-        if not self._plays:  # a regrade wastes no task and no token by going on
+        if not self._plays:  # a regrade wastes no task by going on
             return
         for lane, reason in self._accounts.hopeless():
             self._stop_lane(lane, reason)
-        has_work = self._source.endless or any(lane.queued for lane in self._lanes)
+
+    def _check_budget(self) -> None:
+        has_work = any(lane.queued for lane in self._lanes)
         if has_work and self._reason is None and (spent := self._accounts.overspent()):
             # What is under way is paid for, so it may take as long as it needs.
             self._reason = spent

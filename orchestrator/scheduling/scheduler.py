@@ -43,6 +43,8 @@ class Scheduler:
         self._tasks = asyncio.TaskGroup()
         self._stopping = self._held = False
         self._changed = asyncio.Event()
+        self.before_start: Callable[[], None] | None = None
+        """May stop the scheduler."""
         self.cancellations = Cancellations()
         self._finisher = Finisher(
             concurrency, ledger, writer, telemetry, self._tasks, self.cancellations, on_stop
@@ -57,7 +59,7 @@ class Scheduler:
                     self._tasks.create_task(self._slot(first))
                     if (in_wave := in_wave + 1) % _WAVE == 0:
                         await asyncio.sleep(_WAVE_GAP_S)
-                elif self._source.exhausted:
+                elif self._stopping or self._source.exhausted:
                     break
                 else:
                     in_wave = 0
@@ -78,6 +80,8 @@ class Scheduler:
         self.wake()
 
     def _take(self) -> tuple[Lane, Assignment] | None:
+        if self.before_start is not None:
+            self.before_start()
         if self._stopping or self._held or (taken := self._source.take()) is None:
             return None
         self._stage.queued -= 1

@@ -30,8 +30,8 @@ class Collector:
         self._news = asyncio.Event()
         desk.running.add_done_callback(lambda _: self._news.set())
 
-    async def collect(self, key: str, size: int, version: int, stride: int) -> Batch:
-        """`stride` is how far the version moves from one phase to the next."""
+    async def collect(self, key: str, size: int, version: int, stride: int | None) -> Batch:
+        """`stride` is how far the version moves from one phase to the next, if that is known yet."""
         began, ledger, digest = time.monotonic(), self._ledger, f"{size} groups at policy_version {version}"
         if (known := await ledger.call(draws.find, ledger.db, key)) is None:
             chosen, short = await self._gather(size, version, stride)
@@ -43,11 +43,12 @@ class Collector:
             )
         return await self._desk.result(key, began)
 
-    async def _gather(self, size: int, version: int, stride: int) -> tuple[list[int], str | None]:
+    async def _gather(self, size: int, version: int, stride: int | None) -> tuple[list[int], str | None]:
         config = self._config
-        cursor = self._cursor = self._cursor or await self._resume()
-        phases = config.max_staleness // stride + 1
-        wanted = math.ceil(size * (1 + config.oversample)) * phases
+        self._cursor = self._cursor or await self._resume()
+        # Until the stride is known, running far ahead might only make groups that are too old.
+        ahead = config.max_staleness // stride if stride else min(config.max_staleness, 1)
+        wanted = math.ceil(size * (1 + config.oversample)) * (ahead + 1)
         dropped = 0
         while True:
             self._desk.check()
@@ -55,22 +56,23 @@ class Collector:
             dropped += await uninterrupted(self._sift(version))
             capped = dropped > config.max_refill * size
             if not capped and (missing := wanted - len(self._open)) > 0:
-                await uninterrupted(self._draw(cursor, missing))
+                await uninterrupted(self._draw(missing))
             if self._news.is_set():
                 continue  # what finished meanwhile is not sifted yet
-            candidates = [
-                Candidate(
-                    (self._born(draw, version) + config.max_staleness - version) // stride, no, not draw.left
-                )
-                for no, draw in self._open.items()
-            ]
+            candidates = []
+            for no, draw in self._open.items():
+                deadline = min(draw.versions, default=version) + config.max_staleness
+                candidates.append(Candidate((deadline - version) // (stride or 1), no, not draw.left))
             self._count()
             if (chosen := choose(candidates, size, fewer_will_do=capped)) is not None:
-                reason = (
-                    f"{dropped:,} groups were dropped, more than training.max_refill allows to be replaced"
-                )
-                return chosen, reason if len(chosen) < size else None
+                return chosen, self._why_short(dropped) if len(chosen) < size else None
             await self._news.wait()
+
+    def _why_short(self, dropped: int) -> str:
+        reason = f"{dropped:,} groups were dropped, more than training.max_refill allows to be replaced"
+        for (stage, kind), count in self._desk.telemetry.failures.most_common(1):
+            reason += f"; so far {count:,} rollouts have failed with {stage} {kind}"
+        return reason
 
     async def _close(self, key: str, digest: str, version: int, chosen: list[int], short: str | None) -> None:
         if self._config.oversample:
@@ -85,8 +87,10 @@ class Collector:
         """Drop what no batch should hold. Returns how many groups that was for their rewards."""
         oldest = version - self._config.max_staleness
         # Only after the trainer has skipped versions or gone back. The tasks are played again, not lost.
-        stale = [draw for draw in self._open.values() if not oldest <= self._born(draw, version) <= version]
+        stale = [d for d in self._open.values() if any(not oldest <= own <= version for own in d.versions)]
         await self._drop(stale, "stale", again=True)
+        while self._desk.recovered:
+            self._desk.queue.enqueue(self._desk.recovered.pop(0), ahead=True)
         finished = [draw for draw in self._open.values() if not draw.left]
         failed = [draw for draw in finished if not draw.rewards]
         uniform = [draw for draw in finished if len(draw.rewards) == 1 and self._config.drop_uniform]
@@ -94,20 +98,23 @@ class Collector:
         await self._drop(uniform, "uniform")
         return len(failed) + len(uniform)
 
-    @staticmethod
-    def _born(draw: Draw, now: int) -> int:
-        return now if draw.version is None else draw.version
-
     async def _drop(self, dropped: list[Draw], reason: str, *, again: bool = False) -> None:
         if dropped:
-            self._keep(await self._desk.drop(dropped, reason, again=again))
+            await self._desk.drop(dropped, reason, again=again)
             self._counts.dropped[reason] += len(dropped)
             for draw in dropped:
                 del self._open[draw.no]
 
-    async def _draw(self, cursor: Cursor, count: int) -> None:
-        picks = [(self._desk.lane(name).no, no) for name, no in (cursor.next() for _ in range(count))]
-        tasks = await self._ledger.call(draws.draw, self._ledger.db, picks, cursor.state)
+    async def _draw(self, count: int) -> None:
+        cursor, numbers = self._cursor, {lane.name: lane.no for lane in self._desk.lanes}
+
+        def advance(steps: int) -> tuple[list[tuple[int, int]], bytes]:
+            assert cursor is not None
+            return [(numbers[name], no) for name, no in (cursor.next() for _ in range(steps))], cursor.state
+
+        self._cursor = None  # if the write fails, the next phase reads it from the ledger again
+        tasks = await self._ledger.call(draws.draw, self._ledger.db, count, advance)
+        self._cursor = cursor
         self._keep(self._desk.admit(tasks, ahead=True))
 
     def _keep(self, admitted: list[Draw]) -> None:
@@ -140,8 +147,12 @@ class Collector:
                     "training.drop_uniform would drop every group: raise rollouts_per_task above 1"
                 )
         state = await ledger.call(files.get_meta, ledger.db, "cursor")
-        self._keep(desk.recovered)
-        for draw in desk.recovered:
-            desk.queue.enqueue(draw, ahead=True)
-        desk.recovered = []
-        return Cursor(tasks, weights, self._config.seed, state)
+        self._keep([draw for draw in desk.recovered if draw.no not in self._open])
+        # By the ledger's names, which stay when the config renames a variant.
+        names = {name: desk.lane(name).name for name in weights}
+        return Cursor(
+            {names[name]: own for name, own in tasks.items()},
+            {names[name]: weight for name, weight in weights.items()},
+            self._config.seed,
+            state,
+        )

@@ -33,6 +33,7 @@ from orchestrator.training.queue import Draw, DrawQueue
 from orchestrator.types import Batch, Group, rollout_id
 
 MAX_KEY_CHARS = 1024
+NOT_ROWS = 'give a list of rows, such as [{"prompt": ..., "answer": ...}]'
 
 
 class UnknownKey(ConfigError):
@@ -65,6 +66,8 @@ class Desk:
         self.queue = DrawQueue(self.lanes, components.weights, telemetry)
         self.recovered: list[Draw] = []
         """Drawn ahead by an earlier invocation. They wait until the trainer has said where it stands."""
+        self._held: dict[int, list[Draw]] = {}
+        """By request: what was asked of one version, and must not be played on another's weights."""
 
     @classmethod
     async def start(cls, components: Components, ledger: Ledger, telemetry: Telemetry) -> Self:
@@ -78,6 +81,8 @@ class Desk:
             draw = desk.queue.track(Draw(no, unfinished.get(no), standing), new=False)
             if standing.request is None and standing.dropped is None:
                 desk.recovered.append(draw)
+            elif standing.request is not None and standing.asked_at is not None and standing.dropped is None:
+                desk._held.setdefault(standing.request, []).append(draw)
             else:
                 desk.queue.enqueue(draw, ahead=False)
         desk.run = Run(components, desk.queue, ledger, telemetry, so_far)
@@ -150,13 +155,16 @@ class Desk:
             raise UnknownKey(f"nothing is known under {_named(key)}")
         return request
 
-    async def result(self, key: str, began: float | None = None) -> Batch:
+    async def result(self, key: str, began: float | None = None, *, hand_out: bool = True) -> Batch:
         """Waits for every group."""
         began, request = began or time.monotonic(), await self.find(key)
+        for draw in self._held.pop(request.no, ()):
+            self.queue.enqueue(draw, ahead=False)
         async for _ in self._finishing(request.tasks):
             pass
         groups = await self._read(request.tasks)
-        await self.ledger.call(draws.answered, self.ledger.db, request.no, self.config.keep_batches)
+        if hand_out:
+            await self.ledger.call(draws.answered, self.ledger.db, request.no, self.config.keep_batches)
         return Batch(
             step=key.partition(":")[2],
             policy_version=request.version,
@@ -166,6 +174,21 @@ class Desk:
             short=request.short,
             repeated=request.answered,
         )
+
+    async def at_version(
+        self, key: str, lane: Lane, rows: Sequence[Any] | None, version: int, size: int | None, *, quiet: bool
+    ) -> Batch:
+        """Submit and wait. What was interrupted is taken up again, unless other weights had a part in it."""
+        began = time.monotonic()
+        new = await self.submit(key, lane, rows, size=size, version=version, quiet=quiet)
+        batch = await self.result(key, began, hand_out=new)
+        if new or batch.repeated:
+            return batch
+        turns = (turn for r in batch.rollouts if r.trajectory for turn in r.trajectory.turns)
+        if any(turn.policy_version not in (version, None) for turn in turns):
+            await self.ledger.call(draws.free_key, self.ledger.db, key)
+            await self.submit(key, lane, rows, size=size, version=version, quiet=quiet)
+        return await self.result(key, began)
 
     async def stream(self, key: str) -> AsyncGenerator[tuple[int, Group], None]:
         """Each group as it finishes, with its place in the request."""
@@ -183,27 +206,26 @@ class Desk:
         await uninterrupted(self.drop(unfinished, "withdrawn"))
         return len(unfinished)
 
-    async def drop(self, dropped: Sequence[Draw], reason: str, *, again: bool = False) -> list[Draw]:
-        """If `again`, returns new draws of the same tasks."""
-        if not dropped:
-            return []
-        anew = await self.ledger.call(
-            draws.drop, self.ledger.db, [draw.no for draw in dropped], reason, again
-        )
+    async def drop(self, dropped: Sequence[Draw], reason: str, *, again: bool = False) -> None:
+        """If `again`, their tasks are the next to be drawn."""
+        await self.ledger.call(draws.drop, self.ledger.db, [draw.no for draw in dropped], reason, again)
         for draw in dropped:
             if draw.left and (task := draw.task) is not None:
                 self.queue.withdraw(draw)
                 for sample in task.samples:
                     name = rollout_id(self.queue.lanes[task.variant].name, task.id, sample)
                     self.run.scheduler.cancellations.cancel(name)
-        return self.admit(anew, ahead=True)
 
     def _check_backlog(self, rollouts: int) -> None:
         most = self.config.max_backlog
         if rollouts > most:
             raise ConfigError(f"{rollouts:,} rollouts are more than training.max_backlog ({most:,}) allows")
-        if self.queue.backlog + rollouts > most:
-            message = f"{self.queue.backlog:,} rollouts are unfinished, and training.max_backlog is {most:,}"
+        # What waits for a trainer to come back would never make room. Copied, as this is the ledger's thread.
+        parked = sum(
+            draw.left for group in [self.recovered[:], *self._held.copy().values()] for draw in group
+        )
+        if (backlog := self.queue.backlog - parked) + rollouts > most:
+            message = f"{backlog:,} rollouts are unfinished, and training.max_backlog is {most:,}"
             raise RetryLater(message, kind="backlog", after_s=1)
 
     async def _finishing(self, tasks: Sequence[int]) -> AsyncGenerator[int, None]:
@@ -260,7 +282,7 @@ def _own_tasks(db: sqlite3.Connection, lane: Lane) -> list[Wanted]:
 def _mapped(rows: Iterable[Any], lane: Lane, size: int | None) -> list[Wanted]:
     job, wanted = lane.job, []
     if isinstance(rows, str | bytes | dict):
-        raise ConfigError('give a list of rows, such as [{"prompt": ..., "answer": ...}]')
+        raise ConfigError(NOT_ROWS)
     config = job.tasks.model_copy(update={"path": None, "rows": rows})
     for task, index, _ in read_tasks(config, needs_prompt=job.environment.needs_prompt):
         if problem := ungradable(task, job):

@@ -3,18 +3,18 @@
 import asyncio
 import hashlib
 import operator
-import time
 from collections.abc import Iterable
 from typing import Any
 
 from orchestrator import codec
 from orchestrator.errors import ConfigError
+from orchestrator.ledger import draws
 from orchestrator.ledger.writer import Ledger
 from orchestrator.scheduling.components import Components
 from orchestrator.telemetry.stats import Telemetry
 from orchestrator.training import batches
 from orchestrator.training.collector import Collector
-from orchestrator.training.desk import Desk, key_for
+from orchestrator.training.desk import NOT_ROWS, Desk, key_for
 from orchestrator.types import Batch
 
 MAX_GROUPS = 100_000
@@ -34,7 +34,7 @@ class Phases:
         self._last: int | None = None
         """The version of the latest batch, and below how many batches it has had."""
         self._batches = 0
-        self._stride = 1
+        self._stride: int | None = None
         self._said_repeated = False
 
     async def desk(self) -> Desk:
@@ -80,15 +80,16 @@ class Phases:
             )
         count = None if groups is None else _whole(groups, "groups", 1, MAX_GROUPS)
         async with self._collecting:
-            began, version = time.monotonic(), self._begin(version)
+            version = self._begin(version)
             earlier = self._batches if version == self._last else 0
             key = key_for("step", f"{version}.{earlier}" if step is None else step)
             if self._last is not None and version > self._last:
                 self._stride = version - self._last
             desk = await self.desk()
             if count is None:
-                await desk.submit(key, desk.lane(variant), tasks, size=size, version=version)
-                batch = await desk.result(key, began)
+                batch = await desk.at_version(
+                    key, desk.lane(variant), _listed(tasks), version, size, quiet=False
+                )
             else:
                 assert self._collector is not None
                 batch = await self._collector.collect(key, count, version, self._stride)
@@ -97,15 +98,14 @@ class Phases:
         return batch
 
     async def evaluate(self, variant: str | None, tasks: Iterable[Any] | None, version: int) -> Batch:
-        began, version = time.monotonic(), self._begin(version)
+        version, rows = self._begin(version), _listed(tasks)
         desk = await self.desk()
         lane = desk.lane(variant)
-        rows = None if tasks is None else list(tasks)
         # Named by its tasks too, so that several sets can be evaluated at one version.
-        own = "" if rows is None else f"#{hashlib.sha256(codec.dumps(rows)).hexdigest()[:12]}"
-        key = key_for("evaluation", f"{lane.name}{own}@{version}")
-        await desk.submit(key, lane, rows, version=version, quiet=True)
-        return await desk.result(key, began)
+        content = rows or await desk.ledger.call(draws.source, desk.ledger.db, lane.no)
+        digest = hashlib.sha256(codec.dumps([content, lane.job.rollouts_per_task])).hexdigest()[:12]
+        key = key_for("evaluation", f"{lane.name}@{version}#{digest}")
+        return await desk.at_version(key, lane, rows, version, None, quiet=True)
 
     def _begin(self, version: int) -> int:
         if self._weights.paused:
@@ -130,6 +130,12 @@ class Phases:
             counts.staleness.observe(lag)
         if batch.short:
             self._log.warning("the batch is short", step=batch.step, reason=batch.short)
+
+
+def _listed(tasks: Iterable[Any] | None) -> list[Any] | None:
+    if isinstance(tasks, str | bytes | dict) or not isinstance(tasks, Iterable | None):
+        raise ConfigError(NOT_ROWS)
+    return None if tasks is None else list(tasks)
 
 
 def _whole(value: Any, name: str, least: int, most: int) -> int:

@@ -22,14 +22,16 @@ class Draw:
         self.waiting = deque(task.assignments() if task else ())
         self.left = len(self.waiting)
         self.withdrawn = standing is not None and standing.dropped is not None
-        self.version = standing.version if standing else None
-        """The oldest that has taken part, or None before it starts."""
+        self.versions = (
+            {v for v in (standing.oldest, standing.newest) if v is not None} if standing else set()
+        )
+        """Those that have taken part. Empty before it starts."""
         self.rewards = {standing.low, standing.high} - {None} if standing else set()
         self.watchers: list[Callable[[Draw], None]] = []
 
     def took_part(self, version: int | None) -> None:
-        if version is not None and (self.version is None or version < self.version):
-            self.version = version
+        if version is not None:
+            self.versions.add(version)
 
 
 class DrawQueue:

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 from grader_support import verdict
-
 from orchestrator import read_rollouts
 from orchestrator.testing import SimulatedModel
 

@@ -1,6 +1,5 @@
-from sagemaker_support import CHAT, Runtime, aws  # noqa: F401
-
 from orchestrator.sagemaker.agent import Agent
+from sagemaker_support import CHAT, Runtime, aws  # noqa: F401
 from support import ROOT, until
 
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 from aiohttp import web
-from grader_support import GraderServer, played, resources, section, started, until
 
+from grader_support import GraderServer, played, resources, section, started, until
 from orchestrator import ConfigError, Orchestrator, Refused, Score, StopRun, read_rollouts
 from orchestrator.errors import Fault
 from orchestrator.scheduling import limits

@@ -4,8 +4,8 @@ import re
 
 import pytest
 from aiohttp import web
-from grader_support import GraderServer, played, resources, section, started, until, verdict
 
+from grader_support import GraderServer, played, resources, section, started, until, verdict
 from orchestrator import ConfigError, Refused, Reply, Score, StopReason, StopRun, Turn
 from orchestrator.testing import SimulatedModel
 

@@ -1,8 +1,8 @@
 import sys
 
 import pytest
-from grader_support import played, section, started
 
+from grader_support import played, section, started
 from orchestrator import ConfigError, Refused, Score
 from orchestrator.errors import Fault
 from orchestrator.grading.maths import MathScorer

@@ -8,8 +8,8 @@ import sys
 
 import psutil
 import pytest
-from grader_support import played, resources, running, started, until
 
+from grader_support import played, resources, running, started, until
 from orchestrator import ConfigError, Refused, RetryLater, Score, StopRun
 from orchestrator.errors import Fault
 from orchestrator.grading.isolation import pool

@@ -4,8 +4,8 @@ import sys
 import threading
 
 import pytest
-from grader_support import played, section, started
 
+from grader_support import played, section, started
 from orchestrator import ConfigError, Refused, Score
 from orchestrator.errors import Fault
 

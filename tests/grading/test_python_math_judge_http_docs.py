@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from grader_support import GraderServer, played, section, started, verdict
 
+from grader_support import GraderServer, played, section, started, verdict
 from orchestrator import Orchestrator, Refused, Score
 from orchestrator.grading.base import GraderSection
 from orchestrator.testing import SimulatedModel

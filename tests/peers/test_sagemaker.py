@@ -13,6 +13,9 @@ from urllib.parse import parse_qs, urlsplit
 import botocore.session
 import pytest
 from botocore.validate import validate_parameters
+
+from orchestrator.sagemaker import FeedbackClient, ticket, tokens
+from orchestrator.secrets import Secrets
 from sagemaker_support import (  # noqa: F401
     ARN,
     CHAT,
@@ -23,9 +26,6 @@ from sagemaker_support import (  # noqa: F401
     agent_for,
     aws,
 )
-
-from orchestrator.sagemaker import FeedbackClient, ticket, tokens
-from orchestrator.secrets import Secrets
 from support import until
 
 HERE = Path(__file__).parent

@@ -7,6 +7,9 @@ import urllib.error
 import urllib.request
 
 import pytest
+
+from orchestrator import ConfigError, Score, StopRun, read_rollouts
+from orchestrator.sagemaker.agent import Agent
 from sagemaker_support import (
     ARN,
     CHAT,
@@ -20,9 +23,6 @@ from sagemaker_support import (
     error,
     write_config,
 )
-
-from orchestrator import ConfigError, Score, StopRun, read_rollouts
-from orchestrator.sagemaker.agent import Agent
 from support import ROLLOUT, in_turn, until, unused_port, wait_until
 
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from sagemaker_support import COMPLETE, OTHER_ARN, REWARD, Runtime, counts, error, undelivered
 
 from orchestrator import ConfigError, read_rollouts
 from orchestrator.cli.feedback import list_undelivered, retry_undelivered
 from orchestrator.sagemaker import AsyncFeedbackClient, FeedbackClient
+from sagemaker_support import COMPLETE, OTHER_ARN, REWARD, Runtime, counts, error, undelivered
 from support import until
 
 

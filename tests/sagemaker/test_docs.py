@@ -5,11 +5,11 @@ import shlex
 import pytest
 import typer.main
 import yaml
-from sagemaker_support import Runtime, agent_for
 
 from orchestrator import Orchestrator
 from orchestrator.sagemaker import tokens
 from orchestrator.training.config import TrainingConfig
+from sagemaker_support import Runtime, agent_for
 from support import ROOT, until
 from workers.app import app
 from workers.sagemaker_server import MAX_REQUEST_BYTES

@@ -5,6 +5,9 @@ import math
 import threading
 
 import pytest
+
+from orchestrator import read_rollouts
+from orchestrator.sagemaker import AsyncFeedbackClient, tokens
 from sagemaker_support import (
     ARN,
     CHAT,
@@ -17,9 +20,6 @@ from sagemaker_support import (
     error,
     undelivered,
 )
-
-from orchestrator import read_rollouts
-from orchestrator.sagemaker import AsyncFeedbackClient, tokens
 from support import in_turn, until
 
 

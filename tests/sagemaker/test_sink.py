@@ -4,13 +4,13 @@ import json
 import pickle
 
 import pytest
-from sagemaker_support import ARN, CHAT, OTHER_ARN, agent_for, counts, error, undelivered
 
 from orchestrator import Orchestrator
 from orchestrator.cli.feedback import retry_undelivered
 from orchestrator.config.load import load_job
 from orchestrator.sagemaker import AsyncFeedbackClient, tokens
 from orchestrator.secrets import Secrets
+from sagemaker_support import ARN, CHAT, OTHER_ARN, agent_for, counts, error, undelivered
 from support import adder, sums, until
 
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sagemaker_support import ARN
 
 from orchestrator import Task, codec
 from orchestrator.ledger.store import OpenTask
@@ -15,6 +14,7 @@ from orchestrator.sagemaker.ticket import BadTicket, checked, read_ticket
 from orchestrator.secrets import Secrets
 from orchestrator.telemetry.stats import Telemetry
 from orchestrator.training.queue import Draw
+from sagemaker_support import ARN
 
 OFFICIAL = "https://job-runtime.sagemaker.us-west-2.api.aws"
 IDS = {"job_arn": ARN, "trajectory_id": "t"}

@@ -87,3 +87,19 @@ def test_mistakes_get_their_line(load, text, words):
     with pytest.raises(ConfigError) as caught:
         load(text)
     assert words in str(caught.value)
+
+
+def test_an_outer_key_never_wipes_out_an_inner_one(load):
+    text = (
+        "sweep: {policy.sampling.temperature: [0], policy: {p: {base_url: 'http://127.0.0.1:2', model: x}}}"
+    )
+    (variant,) = load(text, {"policy.sampling": {"max_tokens": 9}})
+    assert (variant.job.policy.model, variant.job.policy.sampling) == (
+        "x",
+        {"max_tokens": 9, "temperature": 0},
+    )
+
+
+def test_a_url_s_query_stays_out_of_a_name(load):
+    (variant,) = load("sweep: {policy.base_url: ['http://127.0.0.1:2/v1?key=hidden']}")
+    assert variant.name == "base_url=127.0.0.1:2_v1"

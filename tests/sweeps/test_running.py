@@ -113,7 +113,6 @@ async def test_a_budget_stops_the_run_and_counts_earlier_invocations(out, budget
 
     async def policy(messages):
         calls.append(1)
-        await asyncio.sleep(0.003)
         return Reply(await adder(messages), prompt_tokens=70, completion_tokens=30)
 
     job = {"tasks": sums(100), "concurrency": 1, "prices": {"default": {"prompt": 1, "completion": 3}}}
@@ -123,7 +122,7 @@ async def test_a_budget_stops_the_run_and_counts_earlier_invocations(out, budget
             await engine(out, policy, budget=budget, **job).run()
         spent.append(len(calls))
     assert caught.value.kind == "budget" and spent == [len(list(read_rollouts(out)))] * 2
-    assert 10 <= spent[0] <= 11
+    assert spent[0] == 10
     summary = await engine(out, policy, **job).run()
     assert (summary.scored, len(calls), summary.cost) == (100, 100, pytest.approx(0.016))
 
@@ -169,3 +168,74 @@ def test_a_dry_run_lists_what_is_left_and_a_gate_names_who_falls_short(cli):
     assert cli("check", "job.yaml").stdout.count("trial of weight=") == 2
     cli("regrade", "run", "job.yaml", "--set", "graders.0.name=again")
     assert {(row["variant"], row["reward"]) for row in cli.rows()} >= {("weight=0", 0), ("weight=1", 1)}
+
+
+async def test_a_stored_variant_is_not_mistaken_for_one_on_another_server(out):
+    async with Scripted(right) as good, Scripted(lambda _: completion("0")) as bad:
+        await engine(out, good.policy()).run()
+        urls = {"bad": f"{bad.url}/v1", "good": f"{good.url}/v1"}
+        summary = await engine(out, good.policy(), sweep={"policy.base_url": urls}).run()
+    assert [(v.name, v.mean_reward) for v in summary.variants] == [("default", 1), ("base_url=bad", 0)]
+    assert len(good.bodies) == len(bad.bodies) == 10
+
+
+async def test_a_renamed_variant_stays_known_and_its_old_name_can_be_used_again(out):
+    await engine(out, variants={"a": {}}).run()
+    await engine(out, variants={"b": {}}).run()
+    summary = await engine(out, variants={"a": {"max_turns": 1}, "b": {"rollouts_per_task": 2}}).run()
+    assert scored(summary) == {"a": 20, "a.2": 10}
+
+
+async def test_variants_that_share_tasks_grow_together_or_not_at_all(out):
+    def limited(first, second):
+        return engine(out, variants={"a": {"tasks.limit": first}, "b": {"tasks.limit": second}}).run()
+
+    await limited(5, 5)
+    with pytest.raises(ConfigError, match="a, b share their tasks"):
+        await limited(5, 8)
+    assert scored(await limited(8, 8)) == {"a": 8, "b": 8}
+
+
+async def test_a_hanging_model_does_not_starve_another_on_its_endpoint(out):
+    release = asyncio.Event()
+
+    async def answer(body):
+        if body["model"] == "hangs":
+            await release.wait()
+        return right(body)
+
+    async with Scripted(answer) as server:
+        job = engine(
+            out, server.policy(), tasks=sums(40), concurrency=4, sweep={"policy.model": ["hangs", "b"]}
+        )
+        running = asyncio.create_task(job.run())
+        await until(lambda: job._telemetry.outcomes["scored"] == 40)
+        release.set()
+        assert (await running).scored == 80
+
+
+async def test_a_hanging_grader_does_not_starve_another_variant(out):
+    release = asyncio.Event()
+
+    async def hangs(trajectory):
+        return float(await release.wait())
+
+    async def quick(trajectory):
+        return 1.0
+
+    job = engine(out, tasks=sums(40), concurrency=4, sweep={"graders": [hangs, quick]})
+    running = asyncio.create_task(job.run())
+    await until(lambda: job._telemetry.outcomes["scored"] == 40)
+    release.set()
+    assert (await running).scored == 80
+
+
+async def test_settings_under_which_everything_failed_may_be_mended(out):
+    def answer(body):
+        return refusal(400) if "top_k" in body and not is_probe(body) else right(body)
+
+    async with Scripted(answer) as server:
+        assert (await engine(out, server.policy(sampling={"top_k": 1})).run()).failed == 10
+        assert (await engine(out, server.policy()).run(retry_failed=True)).scored == 10
+        with pytest.raises(ConfigError, match="top_k was unset"):
+            await engine(out, server.policy(sampling={"top_k": 1})).run()

@@ -55,8 +55,8 @@ async def test_the_bound_is_kept_and_nothing_is_discarded(out, bound, stride, co
             batch = await engine.collect(groups=3, policy_version=step * stride)
             assert len(batch.groups) == 3
             assert all(0 <= step * stride - r.policy_version <= bound for r in batch.rollouts)
-            # A stride above 1 cannot be known before the second phase.
-            assert not batch.dropped or (stride > 1 and step <= bound)
+
+            assert not batch.dropped or (stride > bound and step == 1)
     assert stride > 1 or len(calls) <= (12 + bound) * 3 * 2 * 2
 
 
