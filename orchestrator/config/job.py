@@ -9,9 +9,10 @@ from orchestrator.config.base import Count, NotBoolean, OneOrMany, Positive, Sec
 from orchestrator.config.spending import Budget, Price
 from orchestrator.environments.config import ChatConfig, EnvironmentConfig
 from orchestrator.executors.config import ExecutorConfig, LocalConfig
-from orchestrator.feedback.config import SageMakerSinkConfig, SinkConfig
+from orchestrator.feedback.config import SinkConfig
 from orchestrator.grading.config import EnvironmentRewardConfig, GraderConfig
 from orchestrator.policies.config import PolicyConfig
+from orchestrator.sagemaker import job_rules
 from orchestrator.sagemaker.config import SageMakerConfig
 from orchestrator.tasks.config import NO_TASKS, TasksConfig
 from orchestrator.telemetry.config import MetricsConfig
@@ -74,34 +75,23 @@ class JobConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _sagemaker_is_the_default(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or "sagemaker" not in data:
-            return data
-        policy = data.get("policy") or {}
-        if isinstance(policy, dict) and not policy.keys() & {"type", "target", "base_url"}:
-            policy = {**policy, "type": "sagemaker"}
-        section = {} if data["sagemaker"] is None else data["sagemaker"]
-        return {"feedback": [], **data, "policy": policy, "sagemaker": section}
+    def _sagemaker_defaults(cls, data: Any) -> Any:
+        return job_rules.with_defaults(data)
 
     @field_validator("policy", "feedback")
     @classmethod
     def _with_sagemaker(cls, value: Any, info: ValidationInfo) -> Any:
-        if (shared := info.data.get("sagemaker")) is None:
-            return value
-
-        def filled(section: Any) -> Any:
-            inherits = section.type == "sagemaker" and section.allowed_endpoints is None
-            return section.model_copy(update=dict(shared)) if inherits else section
-
-        if info.field_name == "policy":
-            return filled(value)
-        listed = any(sink.type == "sagemaker" for sink in value)
-        return list(map(filled, value if listed else [*value, SageMakerSinkConfig(type="sagemaker")]))
+        fill = job_rules.inheriting if info.field_name == "policy" else job_rules.with_sink
+        return fill(value, info.data.get("sagemaker"))
 
     @model_validator(mode="after")
-    def _one_rollout_a_trajectory(self) -> Self:
-        if self.rollouts_per_task > 1 and any(p.type == "sagemaker" for p in (self.policy, *self.feedback)):
-            raise bad_keys({"rollouts_per_task": "with SageMaker it must be 1: a task is one trajectory"})
+    def _suits_sagemaker(self) -> Self:
+        job_rules.check(
+            self.policy,
+            self.feedback,
+            rollouts_per_task=self.rollouts_per_task,
+            member_tries=self.member_tries,
+        )
         return self
 
     @field_validator("graders", "feedback")

@@ -29,12 +29,8 @@ from orchestrator.telemetry.stats import Telemetry
 from orchestrator.training.desk import Desk, KeyInUse, key_for
 
 _FORGET_EVERY_S = 5.0
-_DEFAULTS = {
-    # The service has recorded the turns of a broken episode, and would give them the reward of its replay.
-    "rollout_attempts": 1,
-    # One job's failures are no reason to stop playing another's.
-    "max_failure_rate": 1,
-}
+# One job's failures are no reason to stop playing another's.
+_DEFAULTS = {"max_failure_rate": 1}
 
 
 class _FairDesk(Desk):

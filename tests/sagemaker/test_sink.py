@@ -8,6 +8,7 @@ import pytest
 from orchestrator import Orchestrator
 from orchestrator.cli.feedback import retry_undelivered
 from orchestrator.config.load import load_job
+from orchestrator.errors import ConfigError, Replay
 from orchestrator.sagemaker import AsyncFeedbackClient, tokens
 from orchestrator.secrets import Secrets
 from sagemaker_support import ARN, CHAT, OTHER_ARN, agent_for, counts, error, undelivered
@@ -51,6 +52,30 @@ async def test_the_section_reaches_the_policy_and_the_sink(runtime):
     policy, (sink, _) = pickle.loads(pickle.dumps((job.policy, job.feedback)))
     assert (policy.allowed_endpoints, sink.allowed_endpoints) == ([runtime.url], [runtime.url])
     assert sink.rate_limit == 5
+
+
+@pytest.mark.parametrize("short", [True, False])
+async def test_a_plain_run_never_adds_a_replays_turns_to_a_trajectory(out, runtime, short):
+    class Breaks:
+        async def reset(self, task):
+            return task.prompt
+
+        async def step(self, reply):
+            raise Replay("the sandbox is gone")
+
+    section = {"allowed_endpoints": runtime.url}
+    job = {"sagemaker": section} if short else {"policy": {"type": "sagemaker", **section}}
+    rows = [sums(1)[0] | {"metadata": runtime.metadata("t")}]
+    environment = {"type": "python", "target": Breaks}
+    summary = await Orchestrator(out=out, tasks=rows, environment=environment, **job).run()
+    assert (summary.failed, len(runtime.to(CHAT))) == (1, 1)
+
+
+def test_replays_can_be_asked_for_but_a_failed_trajectory_is_not_played_again():
+    job = {"graders": ["numeric"], "sagemaker": None}
+    assert load_job(job | {"rollout_attempts": 2}).rollout_attempts == 2
+    with pytest.raises(ConfigError, match="on_group_failure: with SageMaker"):
+        load_job(job | {"on_group_failure": "retry"})
 
 
 async def test_a_run_ends_in_an_outage_and_the_next_delivers(out, runtime):
