@@ -30,13 +30,16 @@ def show_status(folder: Path, *, as_json: bool) -> None:
     with files.reading(folder) as db:
         summary = summarise(db)
         (latest,) = db.execute("SELECT max(finished) FROM rollouts").fetchone()
+        on_demand = bool(files.get_meta(db, "on_demand"))
     unfinished = summary.pending or any(sink.pending for sink in summary.feedback.values())
     state = "running" if live else "stopped" if unfinished else "finished"
     if as_json:
         print_json({"state": state, "ok": summary.ok, **msgspec.structs.asdict(summary)})
         return
     last = f"; last result {text.duration(max(0, time.time() - latest))} ago" if latest else ""
-    advice = [] if live else views.advice_rows(summary, folder, "its `rollout run` command")
+    advice = (
+        [] if live else views.advice_rows(summary, folder, "the command that started it", on_demand=on_demand)
+    )
     views.print_rows(
         text.console(), [("Run", f"{folder}, {state}{last}"), *views.summary_rows(summary), *advice]
     )

@@ -85,17 +85,20 @@ def detail_rows(summary: Summary) -> Rows:
     return rows + [("Warning", warning) for warning in summary.warnings]
 
 
-def advice_rows(summary: Summary, out: Path, again: str = "the same command") -> Rows:
+def advice_rows(
+    summary: Summary, out: Path, again: str = "the same command", *, on_demand: bool = False
+) -> Rows:
+    """Work done `on_demand` was asked for by a trainer, which alone can take it up or ask for it again."""
     folder, sinks = shlex.quote(str(out)), summary.feedback.values()
     steps = []
     if summary.pending or any(sink.pending for sink in sinks):
-        steps.append(f"To resume, run {again} again.")
+        resume = "start the trainer or server that wrote it" if on_demand else f"run {again}"
+        steps.append(f"To resume, {resume} again.")
     if summary.too_many_failed:
         steps.append(f"More rollouts failed than max_failure_rate ({summary.max_failure_rate:g}) allows.")
     if summary.failed:
-        steps.append(
-            f"See a failure with `rollout show {folder} --status failed`; redo them with --retry-failed."
-        )
+        redo = "" if on_demand else "; redo them with --retry-failed"
+        steps.append(f"See a failure with `rollout show {folder} --status failed`{redo}.")
     if not summary.delivered:
         steps.append(
             f"`rollout feedback list {folder}` says why calls are undelivered; `feedback retry` sends them."
