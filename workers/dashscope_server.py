@@ -42,10 +42,14 @@ class FunctionServer:
             "policy": CallersModelConfig.of(self._calls),
             "executor": {"type": "local"},  # a request's key stays in this process
             "max_failure_rate": 1,  # the trainer decides what is too many
+            "on_group_failure": "keep",  # and what is tried again
         }
         (_, _, self._job), *others = load_variants(config, ours)
         if others:
             raise ConfigError(f"{config}: a function serves one job. Remove `sweep` and `variants`.")
+        if kind == "rollout" and self._job.environment.brings_its_agent:
+            problem = "this one calls a model of its own, not the one that the trainer sends. Choose another."
+            raise ConfigError(f"{config}: environment: {problem}")
         ours["graders"] = _graders(self._job, kind)
         if kind != "rollout":
             ours["environment"] = CallersOutputsConfig(type="chat", calls=self._calls)

@@ -1,6 +1,7 @@
 """`rollout dashscope run`: a DashScope job file, turned into an ordinary job."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -87,11 +88,19 @@ def sampling_params(job: JobFile, rollout: JobFunction | None) -> dict[str, Any]
     sampling = {"temperature": 1.0, "max_tokens": 2048, "max_turns": 25, "timeout": timeout}
     for key, number in _SAMPLING.items():
         if (value := job.training.hyper_parameters.get(key)) is not None:
-            try:
-                sampling[key] = number(value)
-            except (ValueError, TypeError):
-                raise ConfigError(f"training.hyper_parameters.{key} must be a number") from None
+            sampling[key] = _number(key, value, whole=number is int)
     return sampling
+
+
+def _number(key: str, value: Any, *, whole: bool) -> float:
+    """YAML reads a number such as 2e3 as text."""
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (ValueError, TypeError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        raise ConfigError(f"training.hyper_parameters.{key} must be a {'whole ' * whole}number")
+    return int(number) if whole else number
 
 
 def differences(job: JobFile, plan: Plan) -> list[tuple[str, str]]:

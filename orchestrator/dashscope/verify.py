@@ -14,7 +14,7 @@ from orchestrator.dashscope.lifecycle import Lifecycle
 from orchestrator.dashscope.rollout import model_resource
 from orchestrator.dashscope.sdk import Failed, root_cause
 from orchestrator.errors import ConfigError, Fault
-from orchestrator.types import Trajectory
+from orchestrator.types import Task, Trajectory
 
 GROUP_SIZE = 2
 _TIMEOUT_S = 600
@@ -107,6 +107,7 @@ def _judge(function: JobFunction, body: Any, reply: Any) -> tuple[str, wire.Agen
     """The SDK passes a reply that says `failed`, and a group with the wrong number of rewards."""
     if function.type == "rollout":
         output = wire.read_rollout(reply)
+        wire.fill(Trajectory(task=Task(id="", messages=body["messages"]), messages=[]), output, None)
         return f"{len(output.messages or ())} messages", output
     scores = wire.read_scores(reply, group=function.type == "group_reward")
     if function.type == "group_reward" and len(scores) != len(body["agent_outputs"]):

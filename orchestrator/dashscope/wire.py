@@ -115,8 +115,9 @@ def fill(trajectory: Trajectory, output: AgentOutput, ids: Mapping[str, str] | N
         else:
             examples.clear()
             trajectory.turns.append(Turn(message=index))
-    if trajectory.turns:
-        trajectory.turns[-1].reward = output.reward_score
+    if not trajectory.turns:  # as when a function swallows a failed model call: that is no wrong answer
+        raise Refused('the output has no reply of the model, with "role": "assistant"', kind="bad_reply")
+    trajectory.turns[-1].reward = output.reward_score
     kept = {"rollout_extra": output.rollout_extra, "rollout_metrics": output.rollout_metrics}
     trajectory.state = {STATE: {**kept, "request_metadata": ids}}
 

@@ -220,3 +220,12 @@ async def test_a_run_resumes_with_a_longer_timeout(out, idle_model):
                 len(await play(out, agent, idle_model, timeout_s=seconds, sampling={"timeout": seconds})) == 1
             )
     assert len(agent.bodies) == 1
+
+
+async def test_a_rollout_without_a_reply_is_not_scored_as_a_wrong_answer(out, idle_model):
+    def silent(body):
+        return {"status": "success", "agent_output": {"messages": body["messages"], "reward_score": 1}}
+
+    async with Function("rollout", silent) as agent:
+        (rollout,) = await play(out, agent, idle_model, [ROW | {"answer": 4}], ["numeric"])
+    assert (rollout.reward, rollout.error.kind) == (None, "bad_reply")

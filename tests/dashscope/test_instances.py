@@ -125,3 +125,23 @@ def test_the_bounds_hold_and_no_busy_instance_is_stopped(steps):
         replicas = [r for r in replicas if r not in plan.stop] + [Standing(0) for _ in range(plan.start)]
         assert 2 <= len(set(replicas) - scaler.retired) <= 5
         assert all(replica.sessions for replica in scaler.retired & set(replicas))
+
+
+async def test_with_workers_a_reward_still_has_one_set_of_instances(tmp_path, fake_instances):
+    rollouts = await run(
+        tmp_path,
+        ["fine"] * 8,
+        policy={"type": "simulated"},
+        graders=[{"type": "regex", "pattern": ".", "weight": 0}, local(tmp_path, runtime={"concurrency": 1})],
+        executor={"type": "process", "workers": 2},
+    )
+    (instance,) = tmp_path.glob("*.pid")
+    assert {(r.reward, r.scores["dashscope"].metrics["held"]) for r in rollouts} == {(int(instance.stem), 1)}
+
+
+@pytest.mark.parametrize("executor", ["process", "ray"])
+async def test_a_rollout_class_is_not_started_in_each_worker(tmp_path, fake_instances, idle_model, executor):
+    with pytest.raises(ConfigError, match=r"environment\.classpath: .*Use executor: \{type: local\}"):
+        await run(
+            tmp_path, ["fine"], policy=idle_model, environment=local(tmp_path) | idle_model, executor=executor
+        )

@@ -207,3 +207,25 @@ async def test_a_config_that_cannot_be_served_is_refused(serving, config, words)
 async def test_a_model_that_is_slower_than_the_requests_timeout_fails_it(serving):
     async with Scripted(lambda _: asyncio.Event().wait()) as model, serving("rollout") as post:
         assert (await post(ask(model, sampling_params={"timeout": 0.01})))["error_code"] == "timeout"
+
+
+async def test_an_environment_that_would_ignore_the_callers_model_is_refused(serving, idle_model):
+    environment = {"type": "dashscope", "url": idle_model["base_url"], **idle_model}
+    with pytest.raises(ConfigError, match="calls a model of its own"):
+        async with serving("rollout", environment=environment):
+            pass
+
+
+@pytest.mark.parametrize("kind", ["reward", "group_reward"])
+async def test_an_output_without_a_reply_is_not_scored_as_a_wrong_answer(serving, kind):
+    silent = {"messages": [QUESTION]}
+    body = {"agent_output": silent} if kind == "reward" else {"agent_outputs": [output("4"), silent]}
+    async with serving(kind) as post:
+        reply = await post(body | {"ground_truth": 4})
+    assert (reply["status"], reply["error_code"]) == ("failed", "bad_reply")
+
+
+async def test_a_failed_grader_is_named_whatever_on_group_failure_says(serving):
+    grader = {"type": "python", "target": "served.py:length"}
+    async with serving("reward", graders=grader, on_group_failure="retry") as post:
+        assert "ZeroDivisionError" in (await post({"agent_output": output("12345")}))["error"]
