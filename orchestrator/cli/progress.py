@@ -13,12 +13,12 @@ from rich.table import Table
 
 from orchestrator.cli.text import counted, duration, number, one_line
 from orchestrator.cli.views import Rows, grid
+from orchestrator.telemetry.binding import binding, rollouts_left
 from orchestrator.telemetry.stats import Tally, Telemetry
 
 _PANEL_EVERY_S = 0.25
 _LINE_EVERY_S = 5.0
 _RATE_WINDOW_S = 20.0
-_BUSY_LOOP_LAG_S = 0.03
 _MOST_VARIANTS = 8
 _LIMITS = {
     "outage": "{stage} is not answering",
@@ -32,6 +32,12 @@ _LIMITS = {
     "paused": "the trainer has paused the policy",
     "workers": "waiting for a worker",
     "disk": "writing the ledger",
+    "delivery": "delivering feedback",
+    "cpu": "this process's CPU (the event loop runs {lag:.0f} ms late)",
+    "worker_cpu": "the workers' CPU (their event loops run {worker_lag:.0f} ms late)",
+    "concurrency": "concurrency ({capacity:,})",
+    "tail": "the last rollouts",
+    "none": "none",
 }
 
 
@@ -62,8 +68,8 @@ class Progress:
         finished, scored = t.outcomes.total(), t.outcomes["scored"]
         rollouts_per_s, tokens_per_s = self._rates(now)
         headline = f"{finished:,} of {t.planned:,} rollouts, {duration(now - self._began)}"
-        if rollouts_per_s and finished < t.planned:
-            headline += f", ETA {duration((t.planned - finished) / rollouts_per_s)}"
+        if rollouts_per_s and (left := rollouts_left(t)) > 0:
+            headline += f", ETA {duration(left / rollouts_per_s)}"
         speed = f"{rollouts_per_s:,.1f} rollouts/s, {tokens_per_s:,.0f} tokens/s"
         rows = [("Speed", f"{speed}, {t.stage('scheduler').in_flight:,} in flight")]
         if scored:
@@ -131,25 +137,13 @@ def _variant_rows(tallies: list[Tally]) -> Rows:
 
 def binding_limit(t: Telemetry) -> str:
     """What to change to go faster."""
-    scheduler = t.stage("scheduler")
-    rolling = t.outcomes.total() < t.planned
-    waits = [
-        (count, limit, stage)
-        for stage in t.stages.values()
-        for limit, count in stage.waiting.items()
-        if count and (stage.stage == "feedback") != rolling  # feedback holds up no rollout
-    ]
-    if waits:
-        # Callers held by a rate or an outage also hold slots, so the queue for slots is the last suspect.
-        count, limit, stage = max(waits, key=lambda wait: (wait[1] != "max_concurrency", wait[0]))
-        if not rolling or count >= scheduler.in_flight / 10 or stage.waiting["max_concurrency"]:
-            sessions = t.pools[stage.name].open if limit == "sessions" else 0
-            words = _LIMITS.get(limit, f"{{stage}} {limit}")
-            return words.format(stage=stage.title, capacity=stage.capacity, sessions=sessions)
-    if not rolling:
-        return "delivering feedback" if any(b.pending for b in t.backlogs.values()) else "none"
-    if t.recent_lag > _BUSY_LOOP_LAG_S:
-        return f"this process's CPU (the event loop runs {t.recent_lag * 1000:.0f} ms late)"
-    if t.workers.recent_lag > _BUSY_LOOP_LAG_S:
-        return f"the workers' CPU (their event loops run {t.workers.recent_lag * 1000:.0f} ms late)"
-    return f"concurrency ({scheduler.capacity:,})" if scheduler.queued else "the last rollouts"
+    stage, limit = binding(t)
+    if limit not in _LIMITS:
+        return f"{stage.title} {limit}"
+    return _LIMITS[limit].format(
+        stage=stage.title,
+        capacity=stage.capacity,
+        sessions=t.pools[stage.name].open if limit == "sessions" else 0,
+        lag=t.recent_lag * 1000,
+        worker_lag=t.workers.recent_lag * 1000,
+    )

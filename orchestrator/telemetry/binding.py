@@ -12,10 +12,16 @@ class Binding(NamedTuple):
     limit: str
 
 
+def rollouts_left(t: Telemetry) -> int:
+    """Those that this invocation will still finish, so none of a variant that has stopped."""
+    going = (tally for tally in t.variants.values() if tally.stopped is None)
+    return sum(tally.planned - tally.outcomes.total() for tally in going)
+
+
 def binding(t: Telemetry) -> Binding:
     """A limit that callers wait for, or else what the run as a whole is short of."""
-    scheduler = t.stage("scheduler")
-    rolling = t.outcomes.total() < t.planned
+    scheduler, left = t.stage("scheduler"), rollouts_left(t)
+    rolling = left > 0
     waits = [
         (count, limit, stage)
         for stage in t.stages.values()
@@ -36,4 +42,6 @@ def binding(t: Telemetry) -> Binding:
         return Binding(scheduler, "cpu")
     if t.workers.recent_lag > _BUSY_LOOP_LAG_S:
         return Binding(scheduler, "worker_cpu")
-    return Binding(scheduler, "concurrency" if scheduler.queued else "tail")
+    # The queue also holds what a stopped variant will never start.
+    short_of_slots = scheduler.queued and left > (scheduler.capacity or 0)
+    return Binding(scheduler, "concurrency" if short_of_slots else "tail")

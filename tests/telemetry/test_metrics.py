@@ -6,7 +6,7 @@ from aiohttp import web
 from monitoring_support import Exported, scrape
 
 from orchestrator import ConfigError, Orchestrator, Refused, Reply, StopRun
-from orchestrator.cli.progress import binding_limit
+from orchestrator.cli.progress import Progress, binding_limit
 from orchestrator.secrets import Secrets
 from orchestrator.serving import listening
 from orchestrator.telemetry.binding import binding
@@ -181,3 +181,23 @@ async def test_a_mounted_handler_keeps_odd_text_as_text_and_bounds_the_kinds():
         value = await Exported.at(port)
     assert {sample.labels["run"] for sample in value.samples} == {'a"\\\n} \ufffd'}
     assert (value("failures"), len(value.find("failures"))) == (500, MAX_KINDS + 1)
+
+
+def test_a_stopped_variant_counts_in_neither_the_limit_nor_the_eta(monkeypatch):
+    t = Telemetry(Secrets())
+    broken, working, scheduler = t.tally("broken"), t.tally("working"), t.stage("scheduler")
+    broken.planned, broken.stopped, working.planned = 1000, "no key", 100
+    scheduler.capacity, scheduler.in_flight, scheduler.queued = 20, 20, 1000
+    monkeypatch.setattr(Progress, "_rates", lambda *_: (1.0, 0.0))
+
+    def says(scored):
+        working.outcomes["scored"] = scored
+        headline, rows = Progress(t).read()
+        return headline.partition(", ETA ")[2], binding(t).limit, dict(rows)["Limit"]
+
+    assert says(70) == ("30 s", "concurrency", "concurrency (20)")
+    assert says(80) == ("20 s", "tail", "the last rollouts")
+    scheduler.in_flight = 0
+    assert says(80) == ("20 s", "none", "none")
+    t.backlogs["hook"] = Backlog(0, 5, 0)
+    assert says(100) == ("", "delivery", "delivering feedback")
