@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from orchestrator.analysis import statistics
 from orchestrator.analysis.figures import Entry, Leaderboard, VariantReport
 from orchestrator.analysis.rivals import Field
+from orchestrator.analysis.runs import listed
 from orchestrator.analysis.statistics import Difference
 from orchestrator.analysis.tally import Tally
 
@@ -82,7 +83,10 @@ def _overall(
         gaps = [found for board in by_label if (found := gap(board[label].name, board[leader].name))]
         return statistics.averaged(gaps) if len(gaps) == len(boards) else None
 
-    return _board("Overall", entries, mean_gap)
+    overall = _board("Overall", entries, mean_gap)
+    if absent := [*dict.fromkeys(label for board in by_label for label in board if label not in labels)]:
+        overall.verdict += f" Left out, as not on every leaderboard: {listed(absent, ' and ')}."
+    return overall
 
 
 def _board(name: str, entries: list[Entry], gap: Callable[[str, str], Difference | None]) -> Leaderboard:

@@ -1,14 +1,15 @@
 """Builds a run's report in one pass over its rollouts, without reading a trajectory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.analysis import ranking, rivals, scan
 from orchestrator.analysis.breakdown import Column
 from orchestrator.analysis.figures import Report
-from orchestrator.analysis.runs import Run
+from orchestrator.analysis.runs import Part, Run
 from orchestrator.analysis.summary import summarise_shards
 from orchestrator.analysis.tally import Tally
+from orchestrator.ledger import files
 from orchestrator.ledger.records import decode_task
 
 ON_DEMAND = (
@@ -33,12 +34,29 @@ def analyse(run: Run, by: Sequence[str] = ()) -> Analysis:
     notes = [
         run.missing,
         pending and f"The run is not finished: {pending:,} rollouts are pending, and figures may still move.",
-        run.on_demand and ON_DEMAND,
+        *(_training_notes(run.parts[0]) if run.on_demand else ()),
     ]
     summary.warnings[:0] = [note for note in notes if isinstance(note, str)]
     boards, overall = ranking.rank(rivals.fields(run), tallies, variants, summary.max_failure_rate)
     complete = not (pending or run.missing)
     return Analysis(Report(list(variants.values()), boards, overall, complete, summary), tallies)
+
+
+def _training_notes(part: Part) -> Iterator[str]:
+    yield ON_DEMAND
+    if files.get_meta(part.db, "first_sample"):  # set by the first pruning
+        yield (
+            "training.keep_batches has deleted earlier rollouts. Tokens and cost still count them; "
+            "every other figure covers only those that are kept."
+        )
+    for name, evaluated, groups in part.db.execute(
+        "SELECT name, sum(quiet), count(*) FROM draws JOIN variants ON no = variant GROUP BY variant"
+    ).fetchall():
+        if 0 < evaluated < groups:
+            yield (
+                f"{evaluated:,} of the {groups:,} groups of {name} are evaluations, and count in its "
+                "figures. To keep them apart, evaluate with a variant of their own."
+            )
 
 
 def _tally(run: Run, columns: list[Column]) -> dict[str, Tally]:

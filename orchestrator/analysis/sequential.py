@@ -35,6 +35,7 @@ class RunningMean:
         if (n := self.count) < FEWEST_TASKS:
             return math.inf
         # Two imagined outliers, or a rare success not yet seen would make the interval a point.
-        variance = (self._squares + 2 * max(1.0, self._high - self._low) ** 2) / n
+        reach = max(1.0, self._high - self._low)
+        variance = (self._squares + 2 * reach * reach) / n  # `**` would raise where this overflows
         spread = n * _MIXING + 1
         return math.sqrt(variance * 2 * spread / (n * n * _MIXING) * math.log(math.sqrt(spread) / alpha))

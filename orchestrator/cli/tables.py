@@ -77,6 +77,14 @@ def _standing(entry: Entry) -> str:
     return f"{entry.standing} {signed(entry.gap.mean)}" if entry.gap else entry.standing
 
 
+def _pass_at(variant: VariantReport, k: str) -> str:
+    if k not in variant.pass_at_k:
+        return ""
+    tasks = variant.pass_at_k_tasks[k]
+    fewer = f" ({tasks:,} of {variant.tasks:,} tasks)" if tasks < variant.tasks else ""
+    return f"{variant.pass_at_k[k]:.3f}{fewer}"
+
+
 def _print_board(console: Console, board: Leaderboard, variants: dict[str, VariantReport]) -> None:
     own, ranked = [variants[entry.name] for entry in board.entries], len(board.entries) > 1
     k = max((k for variant in own for k in variant.pass_at_k), key=int, default="1")
@@ -89,7 +97,7 @@ def _print_board(console: Console, board: Leaderboard, variants: dict[str, Varia
                 _mean(variant.mean_reward),
                 span(variant.ci95) if variant.scored else "",
                 _standing(entry) if ranked else "",
-                f"{variant.pass_at_k[k]:.3f}" if k in variant.pass_at_k else "",
+                _pass_at(variant, k),
                 f"{variant.scored:,}/{variant.planned:,}"
                 + (" (removed)" if variant.ended == "removed" else ""),
                 f"{variant.failed:,}" if variant.failed else "",

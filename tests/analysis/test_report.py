@@ -195,3 +195,45 @@ def test_a_variant_from_before_a_new_axis_is_ranked_and_chosen_by_its_new_name(r
     ]
     (pair,) = rollout.json("compare", run, "--baseline", "rollout_attempts=3")["pairs"]
     assert pair["baseline"]["name"] == "max_turns=1"
+
+
+def test_huge_rewards_stop_neither_a_precision_target_nor_its_report(rollout, play):
+    script = {f"t{n}": [n * 1e200] for n in range(40)}
+    tasks = {"rows": [{"id": name, "prompt": name} for name in script], "shuffle": True}
+    (variant,) = rollout.json("report", play("run", script, tasks=tasks, precision=0.1))["variants"]
+    assert (variant["scored"], variant["ci95"]) == (40, None)
+    assert variant["mean_reward"] == pytest.approx(19.5e200)
+
+
+def test_a_training_report_says_what_it_lacks_and_what_it_mixes(rollout, job):
+    def report():
+        found = rollout.json("report", engine.out)
+        return found["variants"][0], " ".join(found["summary"]["warnings"])
+
+    with job("run", {"a": [1, 0], "b": [0, 1]}, training={"keep_batches": 1}) as engine:
+        engine.collect_sync(2, policy_version=0)
+        assert "keep_batches" not in report()[1]
+        engine.collect_sync(2, policy_version=1)
+        variant, said = report()
+        assert (variant["scored"], variant["prompt_tokens"]) == (4, 80)
+        assert "Tokens and cost still count them" in said and "evaluat" not in said
+        engine.evaluate_sync(policy_version=1)
+        assert "2 of the 4 groups of default are evaluations" in report()[1]
+
+
+def test_pass_at_k_over_fewer_tasks_says_so_on_the_leaderboard(rollout, play):
+    whole = {"a": [1, 0], "b": [0, 0], "c": [0, 0]}
+    run = play("run", scripts={"x": whole, "y": whole | {"c": [0, None]}}, max_failure_rate=1)
+    for words in ((), ("--html", "-")):
+        shown = rollout("report", run, *words).stdout
+        assert shown.count("of 3 tasks") == shown.count("2 of 3 tasks") == 1
+
+
+def test_the_overall_verdict_names_who_was_left_out(rollout, play):
+    scripts = {name: passing(1, 2, prefix=name) for name in ("one", "two")}
+    extra = {name: {"tasks": [{"id": task, "prompt": task} for task in scripts[name]]} for name in scripts}
+    run = play("run", scripts=scripts, extra=extra, sweep={"max_turns": [1, 2]})
+    assert "Left out" not in rollout.json("report", run)["overall"]["verdict"]
+    play("run", scripts={"one": scripts["one"]}, extra=extra, sweep={"max_turns": [1, 2, 3]})
+    verdict = rollout.json("report", run)["overall"]["verdict"]
+    assert verdict.endswith("Left out, as not on every leaderboard: max_turns=3.")
