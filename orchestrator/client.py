@@ -340,7 +340,7 @@ def _checked_url(text: str) -> URL:
 def _rows(tasks: Iterable[Any] | None) -> list[Any] | None:
     if tasks is None:
         return None
-    if isinstance(tasks, str | bytes | Mapping):
+    if isinstance(tasks, str | bytes | Mapping) or not isinstance(tasks, Iterable):
         raise ConfigError('give a list of rows, such as [{"prompt": ..., "answer": ...}]')
     rows: list[Any] = []
     try:

@@ -203,7 +203,7 @@ class Operations:
         if (task := self._under_way.get(name)) is None:
             if sum(not other.done() for other in self._under_way.values()) >= MAX_PHASES:
                 raise RetryLater(f"{MAX_PHASES} phases are under way", kind="backlog", after_s=1)
-            task = self._under_way[name] = asyncio.ensure_future(phase())
+            task = self._under_way[name] = asyncio.ensure_future(self._play(phase))
             task.add_done_callback(functools.partial(self._keep_for_a_while, name))
         await asyncio.wait([task], timeout=wait_s)
         if not task.done():
@@ -212,6 +212,14 @@ class Operations:
         if task.cancelled():
             raise Draining
         return task.result()
+
+    async def _play(self, phase: Callable[[], Awaitable[Batch]]) -> Batch:
+        try:
+            return await phase()
+        except ConfigError:
+            # The version was saved ahead of the phase, and the engine may have refused it.
+            await self._save(self._weights.version, self._weights.paused)
+            raise
 
     def _keep_for_a_while(self, name: bytes, task: asyncio.Task[Batch]) -> None:
         if not task.cancelled():

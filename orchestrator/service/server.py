@@ -55,7 +55,7 @@ class _Server:
         for name in wire.ROUTES:
             self.app.router.add_post(f"/v1/{name}", functools.partial(self._operate, name))
         self.app.router.add_get("/health", self._health)
-        self.app.router.add_get("/metrics", metrics.handler(self._telemetry, engine.out.name))
+        self.app.router.add_get("/metrics", metrics.handler(self._telemetry, engine.out.resolve().name))
         self.app.router.add_get("/openapi.json", self._openapi)
 
     @web.middleware

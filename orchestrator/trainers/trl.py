@@ -76,6 +76,7 @@ class RolloutFunc:
         for number, group in enumerate(groups):
             by_size[len(group)].append(number)
         keys = {size: f"trl-{self._name}-{self._calls}-{size}" for size in by_size}
+        # TRL asks only once its weights are in place, so this both states the version and lifts any pause.
         await self._source.resume(version)
         for size, numbers in by_size.items():
             own = [tasks[number] for number in numbers]

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from orchestrator import read_rollouts
+from orchestrator import ConfigError, read_rollouts
 from orchestrator.client import Client
 from support import number_in, sums, until, unused_port, wait_until
 
@@ -131,6 +131,44 @@ async def test_a_pause_outlasts_a_restart(service):
     assert ((await client.health()).status, service.model.asked) == ("paused", [])
     await client.resume()
     assert [rollout.policy_version for rollout in (await client.result("k")).rollouts] == [4, 4]
+
+
+async def test_a_refused_phase_leaves_no_version_for_a_restart(service):
+    client = await service.start()
+    await client.set_version(4)
+    with pytest.raises(ConfigError, match="give `groups`"):
+        await client.collect(policy_version=9)
+    await service.stop()
+    await service.start()
+    assert (await client.health()).policy_version == 4
+
+
+async def test_an_interrupted_evaluation_waits_until_it_is_asked_for_again(service):
+    client = await service.start()
+    service.model.held = {0}
+    asking = asyncio.create_task(client.evaluate(policy_version=1, tasks=sums(1)))
+    await until(lambda: len(service.model.asked) == 2)
+    asking.cancel()
+    await service.stop()
+    service.model.held, service.model.asked = set(), []
+    await service.start(training={"max_backlog": 2})
+    await client.submit(sums(2)[1:], key="k")
+    await client.result("k")
+    assert (service.model.asked, (await client.health()).backlog) == ([1, 1], 2)
+    assert (await client.evaluate(policy_version=1, tasks=sums(1))).stats.scored == 2
+
+
+async def test_retention_counts_each_kind_of_request_apart(service):
+    client = await service.start(training={"keep_batches": 1})
+    await client.submit(sums(1), key="first")
+    await client.result("first")
+    for version in range(2):
+        await client.collect(1, policy_version=version)
+        await client.evaluate(policy_version=version, tasks=sums(1))
+    assert (await client.result("first")).repeated
+    await client.submit(sums(1), key="second")
+    await client.result("second")
+    assert await client.submit(sums(1), key="first")
 
 
 POLICY = """

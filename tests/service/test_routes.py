@@ -184,3 +184,17 @@ def test_the_client_takes_what_the_engine_takes():
     }
     for name in shared:
         assert inspect.signature(getattr(Client, name)) == inspect.signature(getattr(Orchestrator, name))
+
+
+async def test_what_is_no_list_of_rows_is_refused_as_the_engine_does(service):
+    for source in (await service.start(), service.engine):
+        with pytest.raises(ConfigError, match="give a list of rows"):
+            await source.collect(tasks=5, policy_version=0)
+
+
+async def test_metrics_name_the_run_when_it_is_the_working_folder(service, monkeypatch):
+    service.out.mkdir(exist_ok=True)
+    monkeypatch.chdir(service.out)
+    name, service.out = service.out.name, "."
+    await service.start()
+    assert f'run="{name}"' in await (await service.send("/metrics", "GET")).text()

@@ -46,6 +46,13 @@ def test_one_row_for_each_entry_and_none_for_what_cannot_be_one(job, caplog):
     assert {rollout.policy_version for rollout in read_rollouts(job["out"])} == {4}
 
 
+def test_a_call_states_its_version_and_lifts_a_pause(job):
+    with Orchestrator(**job) as engine:
+        engine.pause_sync()
+        assert RolloutFunc(engine)(["a"], trainer(size=1, step=7))["rollout_reward"] == [1]
+    assert [rollout.policy_version for rollout in read_rollouts(job["out"])] == [7]
+
+
 def test_group_graders_see_the_groups_that_a_rank_holds(job):
     async def size(trajectories):
         return [len(trajectories) * 10 + trajectories[0].task.row["bonus"]] * len(trajectories)
