@@ -42,7 +42,8 @@ def check(
     policy: PolicySection, sinks: Sequence[SinkSection], *, rollouts_per_task: int, member_tries: int
 ) -> None:
     """A task is one trajectory, which takes one episode and one reward."""
-    if rollouts_per_task > 1 and any(part.type == "sagemaker" for part in (policy, *sinks)):
+    used = policy.type == "sagemaker" or any(sink.type == "sagemaker" for sink in sinks)
+    if rollouts_per_task > 1 and used:
         raise bad_keys({"rollouts_per_task": "with SageMaker it must be 1: a task is one trajectory"})
     if member_tries > 1 and policy.type == "sagemaker":
         problem = "with SageMaker it cannot be retry: the failed turns would share the reward. Remove it."
