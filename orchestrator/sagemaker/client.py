@@ -105,7 +105,9 @@ class AsyncFeedbackClient:
             ledger = self._ledger = await stack.enter_async_context(contextlib.aclosing(Ledger(self._out)))
             await ledger.open()
             # Not validated, since nothing is played or graded. It lets every command read the directory.
-            job = JobConfig.model_construct(policy=SageMakerPolicyConfig(type="sagemaker"), feedback=[config])
+            job = JobConfig.model_construct(
+                policy=SageMakerPolicyConfig(type="sagemaker"), feedback=[config], max_failure_rate=1
+            )
             await ledger.plan([Variant("default", {}, job)], telemetry.secrets)
             await ledger.call(draws.begin, ledger.db)
             owed = (await ledger.call(outbox.counts, ledger.db))[SINK]

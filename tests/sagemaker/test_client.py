@@ -10,6 +10,7 @@ import pytest
 
 from orchestrator import ConfigError, read_rollouts
 from orchestrator.cli.feedback import list_undelivered, retry_undelivered
+from orchestrator.cli.readers import show_status
 from orchestrator.sagemaker import AsyncFeedbackClient, FeedbackClient
 from sagemaker_support import COMPLETE, OTHER_ARN, REWARD, Runtime, counts, error, undelivered
 from support import until
@@ -163,3 +164,10 @@ async def test_the_report_reads_its_directory(out, runtime, cli):
         await feedback.report_error(runtime.metadata("c"), "the tool crashed")
     shown = cli("report", out).stdout
     assert "1 of 3 scored" in shown and "the tool crashed" in shown
+
+
+async def test_status_holds_a_client_to_no_failure_rate(out, runtime, capsys):
+    async with AsyncFeedbackClient(out, allowed_endpoints=[runtime.url]) as feedback:
+        await feedback.report_error(runtime.metadata("t"), "no")
+    show_status(out, as_json=False)
+    assert "1 failed" in (said := capsys.readouterr().out) and "max_failure_rate" not in said
