@@ -25,7 +25,7 @@ class LocalExecutor:
         task, version, began = decode_task(assignment.task_json), self._weights.version, time.monotonic()
         spent: Spent = {}
         for _ in range(lane.job.member_tries):
-            trajectory, error = await lane.player.play(task, spent)
+            trajectory, error = await lane.player.play(task, spent, assignment.key)
             if error is None:
                 break
         ended = time.monotonic()

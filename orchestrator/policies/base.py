@@ -27,6 +27,17 @@ class Episode:
         """At the moment the latest call was sent."""
 
 
+class GradedEpisode(Episode):
+    """For a `LearningPolicy`: graders will decide what this episode has earned."""
+
+    __slots__ = ("step_weight",)
+
+    def __init__(self, step_weight: float, trajectory: Trajectory, allowance: Allowance) -> None:
+        super().__init__(trajectory, allowance)
+        self.step_weight = step_weight
+        """How much the steps' own rewards count towards it."""
+
+
 class Policy(Protocol):
     """Makes one try. Deadlines, limits and retries are the caller's."""
 
@@ -48,6 +59,13 @@ class EpisodicPolicy(Policy, Protocol):
 
     def abandon(self, episode: Episode) -> None:
         """The episode failed or was cancelled."""
+
+
+class LearningPolicy(EpisodicPolicy, Protocol):
+    """Its `end` leaves a `GradedEpisode` unfinished, with what is needed to finish it in `memory`."""
+
+    async def reward(self, memory: Any, reward: float, turn_rewards: list[float] | None) -> None:
+        """The rollout is recorded as scored. Guarded like `generate`."""
 
 
 class PolicySection(CallLimits):

@@ -5,7 +5,15 @@ import typing
 from collections.abc import Awaitable
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.policies.base import Episode, EpisodicPolicy, Policy, PolicySection, RemotePolicy, Tools
+from orchestrator.policies.base import (
+    Episode,
+    EpisodicPolicy,
+    LearningPolicy,
+    Policy,
+    PolicySection,
+    RemotePolicy,
+    Tools,
+)
 from orchestrator.policies.replicas import Replica, Replicas
 from orchestrator.scheduling.guard import Guard
 from orchestrator.scheduling.throttle import Limiter
@@ -62,6 +70,10 @@ class GuardedPolicy:
     async def end(self, episode: Episode) -> None:
         if (episodic := self.episodic) is not None:
             await self._guard.call(lambda: episodic.end(episode), episode.allowance)
+
+    async def reward(self, memory: object, reward: float, turn_rewards: list[float] | None) -> None:
+        learning = typing.cast(LearningPolicy, self._policy)
+        await self._guard.call(lambda: learning.reward(memory, reward, turn_rewards))
 
     async def aclose(self) -> None:
         await self._guard.aclose()

@@ -53,7 +53,7 @@ class Agents:
     def observation(self) -> Any:
         return self._packed(self._acting)
 
-    def advance(self, trajectory: Trajectory, *, last: bool) -> Any:
+    def advance(self, trajectory: Trajectory, *, last: bool, needs_reward: bool = True) -> Any:
         """Take in the newest step, once. Returns the reward to log before `observation`, or None."""
         message = steps.shown(trajectory)
         seen = {} if last and message is None else self._observations(steps.observation_in(message))
@@ -62,7 +62,7 @@ class Agents:
         if trajectory.turns:
             self._take(trajectory.turns[-1])
         self._latest |= {name: seen[name] for name in seen if name in self._latest}
-        if last:
+        if last and needs_reward:
             steps.check_rewarded(trajectory)
         self._acting = self._latest if last else {name: seen[name] for name in seen if name not in self._done}
         due = [name for name in self._acting if name in self._latest and self._held.get(name)]

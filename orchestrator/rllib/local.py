@@ -1,6 +1,7 @@
 """The `rllink` policy: acts here with the trainer's weights, and reports each episode once it is whole.
 
 Nothing of an episode leaves before `end`, so the trainer never hears of one that failed or was cancelled.
+With graders, nothing leaves before `reward`.
 """
 
 import copy
@@ -12,7 +13,7 @@ import numpy as np
 
 from orchestrator import plugins
 from orchestrator.errors import Refused, StopRun
-from orchestrator.policies.base import Episode, Tools
+from orchestrator.policies.base import Episode, GradedEpisode, Tools
 from orchestrator.rllib import frames, steps
 from orchestrator.rllib.config import RLlinkConfig
 from orchestrator.rllib.distributions import Gaussian, distribution
@@ -29,6 +30,21 @@ class _Move(NamedTuple):
     observation: Any
     action: Any
     outputs: dict[str, Any]
+
+
+class _Whole(NamedTuple):
+    observations: list[Any]
+    actions: list[Any]
+    outputs: list[dict[str, Any]]
+    terminated: bool
+
+    def packed(self, rewards: list[float]) -> bytes:
+        observations, actions, outputs, terminated = self
+        rewards = [steps.earned(reward) for reward in rewards]
+        try:
+            return frames.episode(observations, actions, rewards, outputs, terminated=terminated)
+        except ValueError as error:
+            raise Refused(f"the episode cannot be sent: {error}", kind="bad_episode") from None
 
 
 class LocalInference:
@@ -81,19 +97,25 @@ class LocalInference:
         if not moves:
             return
         steps.check_taken(trajectory.turns[-1])
-        steps.check_rewarded(trajectory)
+        if not (graded := isinstance(episode, GradedEpisode)):
+            steps.check_rewarded(trajectory)
         terminated, message = trajectory.stop_reason is StopReason.DONE, steps.shown(trajectory)
         observations, actions, outputs = map(list, zip(*moves, strict=True))
         if message is None and terminated:
             observations.append(observations[-1])  # nothing is learnt from what follows the end
         else:
             observations.append(steps.observed(self._observations, steps.observation_in(message)))
-        rewards = [steps.earned(turn.reward or 0.0) for turn in trajectory.turns]
-        try:
-            packed = frames.episode(observations, actions, rewards, outputs, terminated=terminated)
-        except ValueError as error:
-            raise Refused(f"the episode cannot be sent: {error}", kind="bad_episode") from None
-        self._link.report(packed, len(moves))
+        whole = _Whole(observations, actions, outputs, terminated)
+        # With graders too: an episode that cannot be sent must fail while its rollout still can.
+        packed = whole.packed([turn.reward or 0.0 for turn in trajectory.turns])
+        if graded:
+            episode.memory = whole
+        else:
+            self._link.report(packed, len(moves))
+
+    async def reward(self, memory: _Whole, reward: float, turn_rewards: list[float] | None) -> None:
+        count = len(memory.actions)
+        self._link.report(memory.packed(turn_rewards or [*[0.0] * (count - 1), reward]), count)
 
     def abandon(self, episode: Episode) -> None:
         episode.memory = None

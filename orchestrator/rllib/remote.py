@@ -2,7 +2,8 @@
 
 No command can be taken back or safely repeated. One is sent again only if its connection never opened;
 after any other doubt the episode is played again under a new id. An episode that broke off is left open on
-the server, since ending it would present the rewards so far as its return.
+the server, since ending it would present the rewards so far as its return. With graders, so is every episode
+until its rollout is scored.
 """
 
 import copy
@@ -10,7 +11,7 @@ from typing import Any
 
 from orchestrator import plugins
 from orchestrator.errors import Replay
-from orchestrator.policies.base import Episode, Tools
+from orchestrator.policies.base import Episode, GradedEpisode, Tools
 from orchestrator.rllib import steps
 from orchestrator.rllib.agents import Agents, Cast
 from orchestrator.rllib.config import RLlibConfig
@@ -29,6 +30,8 @@ class _Progress:
         self.turn = -1
         self.reward: Any = None
         """Still to be logged."""
+        self.logged = 0.0
+        """With graders: the sum of the rewards, that one included."""
         self.choice: Any = _UNASKED
         self.unanswered: str | None = None
 
@@ -67,8 +70,18 @@ class RemoteInference:
         # Ending an episode that has no step would kill the server's inference thread.
         if episode.memory is not None and episode.memory.id is not None:
             progress = self._catch_up(episode, last=True)
-            await self._log_returns(progress)
-            await self._send(progress, "END_EPISODE", observation=progress.agents.observation)
+            if not isinstance(episode, GradedEpisode):
+                await self._finish(progress)
+
+    async def reward(self, memory: _Progress, reward: float, turn_rewards: list[float] | None) -> None:
+        """Earlier steps have gone to the server, so the last takes all that is left."""
+        if memory.id is None:
+            return
+        self._check_answered(memory)
+        if reward != memory.logged:
+            memory.reward = steps.earned(reward - memory.logged + (memory.reward or 0.0))
+            memory.logged = reward
+        await self._finish(memory)
 
     def abandon(self, episode: Episode) -> None:
         episode.memory = None
@@ -83,13 +96,26 @@ class RemoteInference:
     def _catch_up(self, episode: Episode, *, last: bool) -> _Progress:
         progress: _Progress = episode.memory or _Progress(self._cast)
         episode.memory = progress
+        self._check_answered(progress)
+        if progress.turn != len(episode.trajectory.turns):
+            needs_reward = self._training and not isinstance(episode, GradedEpisode)
+            progress.reward = progress.agents.advance(
+                episode.trajectory, last=last, needs_reward=needs_reward
+            )
+            if isinstance(episode, GradedEpisode) and progress.reward is not None:
+                progress.reward = steps.earned(episode.step_weight * progress.reward) or None
+                progress.logged += progress.reward or 0.0
+            progress.turn, progress.choice = len(episode.trajectory.turns), _UNASKED
+        return progress
+
+    def _check_answered(self, progress: _Progress) -> None:
         if progress.unanswered is not None:  # the guard cut it off at its deadline, and is trying again
             problem = f"{self._server.name} did not answer {progress.unanswered} within timeout_s"
             raise Replay(problem, kind="timeout")
-        if progress.turn != len(episode.trajectory.turns):
-            progress.reward = progress.agents.advance(episode.trajectory, last=last)
-            progress.turn, progress.choice = len(episode.trajectory.turns), _UNASKED
-        return progress
+
+    async def _finish(self, progress: _Progress) -> None:
+        await self._log_returns(progress)
+        await self._send(progress, "END_EPISODE", observation=progress.agents.observation)
 
     async def _log_returns(self, progress: _Progress) -> None:
         reward, info = progress.reward, None

@@ -57,7 +57,7 @@ def check_taken(turn: Turn) -> None:
 def check_rewarded(trajectory: Trajectory) -> None:
     """As for the job's own reward: an episode that ends without any has not earned 0."""
     if trajectory.stop_reason is StopReason.DONE and all(turn.reward is None for turn in trajectory.turns):
-        advice = "Set Step.reward: RLlib learns from the steps' rewards, and not from graders."
+        advice = "Set Step.reward, or for one agent add a grader."
         raise Refused(f"the episode ended and no step gave a reward. {advice}", kind="no_reward")
 
 

@@ -22,6 +22,7 @@ from orchestrator.feedback.config import Sink, SinkSection
 from orchestrator.grading.base import GraderSection, Resources
 from orchestrator.grading.stage import Grading
 from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.rllib import jobs as rllib_jobs
 from orchestrator.scheduling.breaker import Breaker
 from orchestrator.scheduling.closing import close_later
 from orchestrator.scheduling.deadlines import timed
@@ -66,6 +67,8 @@ async def open_components(
     remote = jobs[0].executor if plays and isinstance(jobs[0].executor, WorkersSection) else None
     for job in jobs if remote else ():
         shipping.check(job)
+    if plays:
+        rllib_jobs.check(variants)
     remote = remote if workers else None
     _allow_open_files(jobs, here=remote is None)
     async with contextlib.AsyncExitStack() as stack:

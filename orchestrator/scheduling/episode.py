@@ -4,7 +4,8 @@ A step is never repeated on a session. After an environment's fault the session 
 whole episode is played again.
 """
 
-from collections.abc import Awaitable
+import functools
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 from orchestrator import codec
@@ -12,10 +13,13 @@ from orchestrator.config.job import JobConfig
 from orchestrator.environments.base import AgentSession, Session
 from orchestrator.environments.pool import Lender
 from orchestrator.errors import Fault, Refused, Replay, StopRun
+from orchestrator.ledger.records import Key
 from orchestrator.policies import tokens
-from orchestrator.policies.base import Episode
+from orchestrator.policies.base import Episode, GradedEpisode
 from orchestrator.policies.guarded import GuardedPolicy
+from orchestrator.rllib import jobs
 from orchestrator.scheduling.deadlines import Allowance, Spent, timed
+from orchestrator.scheduling.handover import Handover
 from orchestrator.scheduling.retrying import back_off
 from orchestrator.telemetry.stats import Tally, Telemetry
 from orchestrator.types import Failure, Message, Reply, Step, StopReason, Task, Trajectory, Turn
@@ -48,13 +52,22 @@ class Player:
         self._stage = telemetry.stage("environment", pool.name)
         self._stages = {"environment": self._stage, "policy": policy.stage}
         self._instant = job.environment.type == "chat"
+        self._new_episode: Callable[[Trajectory, Allowance], Episode] = Episode
+        self.handover: Handover | None = None
+        if jobs.learns_from_graders(job):
+            self._new_episode = functools.partial(GradedEpisode, jobs.step_weight(job))
+            self.handover = Handover(policy, job.concurrency)
 
-    async def play(self, task: Task, spent: Spent | None = None) -> tuple[Trajectory, Failure | None]:
+    async def play(
+        self, task: Task, spent: Spent | None = None, key: Key | None = None
+    ) -> tuple[Trajectory, Failure | None]:
         """The trajectory; with a failure, as far as it got. Raises `StopRun` if the task is not to blame."""
+        if self.handover is not None:
+            await self.handover.room()
         failures = free_resets = 0
         while True:
             trajectory = Trajectory(task=task, messages=[dict(message) for message in task.messages])
-            episode = Episode(trajectory, Allowance(self._job.rollout_timeout_s, spent))
+            episode = self._new_episode(trajectory, Allowance(self._job.rollout_timeout_s, spent))
             session = await self.pool.acquire()
             try:
                 await self._episode(session, episode)
@@ -71,6 +84,8 @@ class Player:
                     raise
             else:
                 self.pool.release(session)
+                if self.handover is not None and key is not None:
+                    self.handover.keep(key, episode.memory)
                 return trajectory, None
             finally:
                 for message in trajectory.messages:

@@ -4,6 +4,7 @@ However it ends, work stops first, then delivery, and the ledger last, so that n
 """
 
 import asyncio
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ class Run:
             Dispatcher(sink, config, ledger, self._writer, telemetry, so_far.feedback[config.label])
             for config, sink in components.sinks
         ]
+        self._handovers = {
+            lane: lane.player.handover for lane in self._lanes if lane.player and lane.player.handover
+        }
         self._scheduling: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
         self._reason: StopRun | None = None
@@ -90,6 +94,8 @@ class Run:
         await asyncio.wait([scheduling])
         if scheduling.cancelled() or scheduling.exception() is None:
             await self._writer.flushed()
+            for handover in self._handovers.values():
+                await handover.drained()
             for dispatcher in self._dispatchers:
                 await dispatcher.drained(self._stopping)
 
@@ -97,6 +103,8 @@ class Run:
         await cancel_all(*others)
         self._writer.finish()
         await asyncio.wait([writer])
+        for handover in self._handovers.values():
+            await handover.wind_down()
 
     def _stop_lane(self, lane: Lane, reason: StopRun) -> None:
         """The other variants of a sweep go on. A trainer needs all of its own."""
@@ -128,6 +136,9 @@ class Run:
         rows = [row for row, _ in records if row.final]
         self._accounts.record(rows)
         self._source.committed(rows)
+        for lane, handover in self._handovers.items():
+            for row in rows:
+                handover.committed(row, functools.partial(self._stop_lane, lane))
         if self.on_outcomes is not None:
             self.on_outcomes(rows)
         for dispatcher in self._dispatchers:

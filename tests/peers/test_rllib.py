@@ -185,6 +185,27 @@ async def test_only_whole_training_episodes_are_learnt_from_and_logged_actions_a
     assert batch["actions"] == [int(m["content"]) for m in shown.trajectory.messages[1::2]]
 
 
+async def test_a_policy_server_learns_from_graders_and_not_from_what_they_fail_on(old, out):
+    verdicts = iter([-1, None, -2, None, -3])
+
+    async def judge(trajectory):
+        if (verdict := next(verdicts)) is None:
+            raise Refused("no verdict")
+        return 100 * verdict
+
+    environment = {"type": "python", "target": Cue, "args": {"pay": -1}}
+    graders = [{"type": "environment", "weight": 2}, {"type": "python", "target": judge}]
+    repeat = cue_policy(old, target=lambda observation: observation["cue"][0])
+    rollouts = await play(out, environment, repeat, 5, graders=graders)
+    assert sorted(r.reward for r in rollouts if r.error is None) == [-308, -208, -108]
+
+    def learnt():
+        return sorted(batch["rewards"] for batch in old.learnt() if -2 in batch["rewards"])
+
+    await until(lambda: len(learnt()) >= 3)
+    assert learnt() == [[-2, -2, -2, last] for last in (-302, -202, -102)]
+
+
 class Turns:
     """`a` and `b` move in turn, and are paid while the other is to move. `a` is done first."""
 
@@ -312,6 +333,22 @@ async def test_a_second_client_trains_with_a_function_of_its_own(current, out):
     rollouts = await play(out, Dial, dial_policy(current) | {"target": choose, "outage_s": 300}, 300)
     versions = [turn.policy_version for rollout in rollouts for turn in rollout.trajectory.turns]
     assert {rollout.reward for rollout in rollouts} == {0, None} and max(versions) > min(versions)
+
+
+async def test_rllink_learns_the_rewards_that_graders_gave(current, out):
+    async def judge(trajectory):
+        return 5000.0
+
+    policy = dial_policy(current) | {"outage_s": 300}
+    graders = [{"type": "environment"}, {"type": "python", "target": judge}]
+    rollouts = await play(out, Dial, policy, 250, graders=graders)
+    ours = sorted(rollout.turn_rewards for rollout in rollouts if rollout.error is None)
+
+    def learnt():
+        return sorted(episode["rewards"] for episode in current.learnt() if episode["rewards"][-1] > 4000)
+
+    await until(lambda: len(learnt()) >= 100)  # the rest may be short of a batch
+    assert len(ours) == 200 and all(rewards in ours for rewards in learnt())
 
 
 @pytest.mark.parametrize("name", ["default", "shared", "normed", "clipped", "free"])

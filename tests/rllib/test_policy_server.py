@@ -57,7 +57,7 @@ async def test_a_function_chooses_some_actions_and_the_server_the_rest(server, o
         ([*WALK[:1], Step(show([float("nan")]), 1, True)], {}, "bad_observation", "finite", 2),
         ([*WALK[:1], Step("text", 1)], {}, "bad_step", '"data"', 2),
         ([*WALK[:1], Step(show([1]), 1e39)], {}, "bad_step", "float32", 2),
-        ([*WALK[:1], Step(show([1]), done=True)], {}, "no_reward", "not from graders", 2),
+        ([*WALK[:1], Step(show([1]), done=True)], {}, "no_reward", "add a grader", 2),
         ([*WALK[:2], Refused("no")], {}, "refused", "no", 4),
         (WALK, {"target": lambda observation: 2}, "bad_action", "action is 2", 0),
         (WALK, {"target": lambda observation: 1 / 0}, "exception", "ZeroDivisionError", 0),
