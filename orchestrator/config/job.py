@@ -17,6 +17,7 @@ from orchestrator.sagemaker.config import SageMakerConfig
 from orchestrator.tasks.config import NO_TASKS, TasksConfig
 from orchestrator.telemetry.config import MetricsConfig
 from orchestrator.training.config import TrainingConfig
+from orchestrator.types import Task
 
 GROUP_MEMBER_TRIES = 3
 MAX_CONCURRENCY = 100_000
@@ -85,12 +86,13 @@ class JobConfig(Section):
         return fill(value, info.data.get("sagemaker"))
 
     @model_validator(mode="after")
-    def _suits_sagemaker(self) -> Self:
+    def _suits_sagemaker(self, info: ValidationInfo) -> Self:
         job_rules.check(
             self.policy,
             self.feedback,
             rollouts_per_task=self.rollouts_per_task,
             member_tries=self.member_tries,
+            swept=bool((info.context or {}).get("swept")),
         )
         return self
 
@@ -148,6 +150,10 @@ class JobConfig(Section):
     @property
     def member_tries(self) -> int:
         return GROUP_MEMBER_TRIES if self.on_group_failure == "retry" else 1
+
+    def check_task(self, task: Task) -> str | None:
+        """Why the policy or a sink could do nothing with it."""
+        return job_rules.check_task(task, (self.policy, *self.feedback))
 
     def identity(self) -> dict[str, Any]:
         return {

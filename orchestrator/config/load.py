@@ -50,6 +50,7 @@ def load_variants(
         raise ConfigError(f"{places.of(error.path)}{_dotted(error.path)}: {error}") from None
     if swept := [key for key in late if key in (data.get("sweep") or ())]:
         raise ConfigError(f"--set {swept[0]}: `sweep` varies this key. Use --set 'sweep.{swept[0]}=[...]'.")
+    context["swept"] = len(points) > 1
     variants = []
     for name, settings in points:
         own, here = data | {"sweep": None, "variants": None}, places.copy()

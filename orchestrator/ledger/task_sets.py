@@ -66,7 +66,8 @@ def _fingerprint(jobs: Sequence[JobConfig]) -> str | None:
 
 
 def _checks(job: JobConfig) -> bytes:
-    return codec.dumps([job.environment.needs_prompt, job.grading_identity()])
+    parts = [part.type for part in (job.policy, *job.feedback)]
+    return codec.dumps([job.environment.needs_prompt, job.grading_identity(), parts])
 
 
 def _stage(db: sqlite3.Connection, jobs: Sequence[JobConfig], abandoned: Callable[[], bool]) -> int:
@@ -78,7 +79,7 @@ def _stage(db: sqlite3.Connection, jobs: Sequence[JobConfig], abandoned: Callabl
     insert = db.cursor().execute
     for count, (task, line, generated_id) in enumerate(read_tasks(config, needs_prompt=needs_prompt), 1):
         for job in checking:
-            if problem := ungradable(task, job):
+            if problem := ungradable(task, job) or job.check_task(task):
                 raise ConfigError(f"{place(config, line)}: {problem}")
         context = codec.dumps(task.context).decode() if task.context else None
         while True:

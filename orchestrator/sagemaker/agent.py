@@ -43,8 +43,8 @@ class Agent(Orchestrator):
     def __init__(self, config: Path, out: Path | None, overrides: Mapping[str, Any]) -> None:
         keys = {key.partition(".")[0] for key in overrides}
         implied: dict[str, Any] = {} if "sagemaker" in read_document(config).data else {"sagemaker": {}}
-        first, *others = load_variants(config, {**implied, **overrides})
-        _check(first.job, config, swept=bool(others))
+        first = load_variants(config, {**implied, **overrides})[0]  # `job_rules` refuses several
+        _check(first.job, config)
         unset = {key: value for key, value in _DEFAULTS.items() if key not in first.job.model_fields_set}
         # `FairQueue` gives one job half of the slots.
         job = first.job.model_copy(update=unset | {"concurrency": 2 * first.job.concurrency})
@@ -151,15 +151,13 @@ def _forget(db: sqlite3.Connection, keep: int) -> None:
         draws.prune(db, keep, "key")
 
 
-def _check(job: JobConfig, config: Path, *, swept: bool) -> None:
+def _check(job: JobConfig, config: Path) -> None:
     if job.tasks.given:
         problem = "tasks: the trainer sends the tasks. Keep only the keys that say how to read a row."
     elif job.policy.type != "sagemaker":
         problem = "policy: the trainer learns only from calls to its own model. Remove `type` and `base_url`."
     elif job.environment.brings_its_agent:
         problem = "environment: this one calls a model itself, so the trainer would see none of its turns."
-    elif swept:
-        problem = "an agent plays one variant. Remove `sweep` and `variants`."
     else:
         return
     raise ConfigError(f"{config}: {problem}")

@@ -7,6 +7,7 @@ from orchestrator.config.base import bad_keys
 from orchestrator.feedback.config import SageMakerSinkConfig, SinkSection
 from orchestrator.policies.base import PolicySection
 from orchestrator.sagemaker.config import SageMakerConfig
+from orchestrator.types import Task
 
 
 def with_defaults(data: Any) -> Any:
@@ -39,7 +40,12 @@ def with_sink(sinks: list[Any], /, shared: SageMakerConfig | None) -> list[Any]:
 
 
 def check(
-    policy: PolicySection, sinks: Sequence[SinkSection], *, rollouts_per_task: int, member_tries: int
+    policy: PolicySection,
+    sinks: Sequence[SinkSection],
+    *,
+    rollouts_per_task: int,
+    member_tries: int,
+    swept: bool,
 ) -> None:
     """A task is one trajectory, which takes one episode and one reward."""
     used = policy.type == "sagemaker" or any(sink.type == "sagemaker" for sink in sinks)
@@ -48,3 +54,23 @@ def check(
     if member_tries > 1 and policy.type == "sagemaker":
         problem = "with SageMaker it cannot be retry: the failed turns would share the reward. Remove it."
         raise bad_keys({"on_group_failure": problem})
+    if swept and used:
+        raise ValueError(
+            "a SageMaker trajectory can be played by only one variant. Remove `sweep` and `variants`."
+        )
+
+
+def check_task(task: Task, parts: Sequence[Any]) -> str | None:
+    """Why the policy or a sink among `parts` could not tell whose trajectory this is."""
+    for part in parts:
+        if part.type == "sagemaker":
+            from orchestrator.sagemaker.ticket import ROW_COLUMNS, BadTicket, read_ticket
+
+            row = task.row
+            if isinstance(part, SinkSection):
+                row = {column: row[column] for column in ROW_COLUMNS if column in row}
+            try:
+                read_ticket(task.context or row, part.allowed_endpoints)
+            except BadTicket as problem:
+                return f"SageMaker cannot take this task: {problem}"
+    return None

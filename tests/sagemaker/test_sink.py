@@ -26,11 +26,17 @@ async def test_in_a_plain_run_the_rows_carry_the_ids(out, runtime, monkeypatch):
     rows[0] |= {"metadata": runtime.metadata("nested")}
     rows[1] |= {"jobArn": ARN, "rolloutId": "flat", "metadata": {"source": "elsewhere"}}
     rows[2] |= {"job_arn": ARN, "trajectory_id": "wrong", "answer": -1}
-    summary = await run(out, runtime, rows)
-    assert (summary.scored, summary.ok) == (4, False)
+    with pytest.raises(ConfigError, match=r"rows\[3\]: SageMaker cannot take this task: .* needs a job_arn"):
+        await run(out, runtime, rows)
+    assert runtime.calls == []
+    assert (await run(out, runtime, rows[:3])).ok
     assert runtime.rewards == {"nested": [1], "flat": [1], "wrong": [0]}
-    (dead,) = undelivered(out)
-    assert (dead.rollout_id, dead.dead) == ("default/t3/0", True) and "needs a job_arn" in dead.error
+
+
+def test_variants_may_not_share_a_trajectory():
+    job = {"policy": "simulated", "graders": ["numeric"], "feedback": [{"type": "sagemaker"}]}
+    with pytest.raises(ConfigError, match="one variant"):
+        load_job(job | {"sweep": {"max_turns": [1, 2]}})
 
 
 @pytest.mark.parametrize("executor", [{"type": "local"}, {"type": "process", "workers": 1}])
