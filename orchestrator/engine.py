@@ -185,7 +185,11 @@ class Orchestrator:
         """
         desk = await self._on_demand().desk()
         return await desk.submit(
-            key_for("key", key), desk.lane(variant), tasks, size=rollouts_per_task, bounded=True
+            key_for("key", key),
+            desk.lane(variant),
+            () if tasks is None else tasks,
+            size=rollouts_per_task,
+            bounded=True,
         )
 
     async def result(self, key: str) -> Batch:
@@ -317,7 +321,9 @@ class Orchestrator:
         if not all(variant.job.tasks.given for variant in self._variants):
             raise ConfigError(f"tasks: {NO_TASKS}")
         if await ledger.call(files.get_meta, ledger.db, "on_demand"):
-            raise ConfigError(f"{self.out} holds a training run. Use `evaluate`, or choose another `out`.")
+            raise ConfigError(
+                f"{self.out} holds a training run or served work. Choose another `out` for `run`."
+            )
 
     def _on_demand(self) -> Phases:
         if self._opened is None:

@@ -1,5 +1,6 @@
 """Plays rollouts on this event loop."""
 
+import asyncio
 import time
 
 from orchestrator.ledger import bodies
@@ -29,6 +30,7 @@ class LocalExecutor:
             if error is None:
                 break
         ended = time.monotonic()
+        await asyncio.sleep(0)  # so that rollouts are graded side by side, with that code in the CPU's caches
         try:
             body = bodies.encode_trajectory(trajectory, self._secrets)
         except ValueError as problem:

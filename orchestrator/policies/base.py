@@ -79,6 +79,11 @@ class PolicySection(CallLimits):
         return False
 
     @property
+    def learns(self) -> bool:
+        """Whether the policy itself trains on every episode that it plays."""
+        return False
+
+    @property
     def endpoint(self) -> object:
         """Variants whose endpoints are equal share its limits."""
         return self.type

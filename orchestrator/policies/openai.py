@@ -1,5 +1,6 @@
 """OpenAI-compatible chat completions. A reply that is broken or cut off in transit is never a reply."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from orchestrator.errors import Fault, Refused, RetryLater, StopRun
 from orchestrator.policies.base import Episode, Tools
 from orchestrator.policies.config import DEFAULT_KEY_VARIABLE, TOKEN_LIMIT_KEYS, OpenAIConfig
 from orchestrator.policies.openai_errors import classify
+from orchestrator.policies.openai_ids import decode_with_ids
 from orchestrator.policies.openai_stream import read_stream
 from orchestrator.secrets import Secrets
 from orchestrator.types import Message, Reply, StopReason, text_of
@@ -42,7 +44,9 @@ class OpenAIPolicy:
         if config.tokens:
             self._body["logprobs"] = True
         self._read: Callable[[dict[str, Any]], Reply] = parse
+        self._decode: Callable[[bytes], Any] = codec.loads
         if config.tokens in ("vllm", "sglang"):
+            self._decode = decode_with_ids
             self._body["return_token_ids"] = True
             self._read = self._parse_with_ids
         self._body |= config.sampling | config.extra_body
@@ -82,9 +86,9 @@ class OpenAIPolicy:
                 f"({self._config.tokens}) names this server, and that its version has return_token_ids.",
                 kind="no_token_ids",
             )
-        reply.prompt_ids, reply.completion_ids = msgspec.convert([prompt, sampled or []], list[list[int]])
+        reply.prompt_ids, reply.completion_ids = prompt, sampled or []
         entries = (choice.get("logprobs") or {}).get("content") or ()
-        reply.logprobs = msgspec.convert([entry.get("logprob") for entry in entries], list[float | None])
+        reply.logprobs = [entry.logprob for entry in entries]
         return reply
 
     def _classify(self, status: int, headers: Mapping[str, str], body: bytes) -> Fault | None:
@@ -99,8 +103,10 @@ class OpenAIPolicy:
     ) -> T | None:
         """None if the prompt does not fit the context."""
         try:
+            data = codec.dumps(body)
+            await asyncio.sleep(0)  # so that requests leave side by side, with that code in the CPU's caches
             async with self._http.post(
-                url, data=codec.dumps(body), headers=own_headers, allow_redirects=False
+                url, data=data, headers=own_headers, allow_redirects=False
             ) as response:
                 status, headers = response.status, response.headers
                 if status != 200:
@@ -109,7 +115,7 @@ class OpenAIPolicy:
                     if headers.get("Content-Type", "").startswith("text/event-stream"):
                         completion = await read_stream(response.content.iter_any())
                     else:
-                        completion = codec.loads(await net.read_body(response))
+                        completion = self._decode(await net.read_body(response))
                     if not completion.get("error") and completion.get("object") != "error":
                         return read(completion)
                     error = codec.dumps(completion)

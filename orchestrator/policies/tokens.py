@@ -3,7 +3,9 @@
 Every turn in a record was sampled from exactly the ids that precede it there.
 """
 
+import contextlib
 import math
+import typing
 from typing import NamedTuple
 
 from orchestrator.types import Reply, TokenRecord, Trajectory
@@ -76,4 +78,7 @@ def _known(logprobs: list[float | None] | None, count: int) -> list[float | None
     # With too few or too many, there is no telling which token each belongs to.
     if logprobs is None or len(logprobs) != count:
         return [None] * count
+    with contextlib.suppress(TypeError):  # for a None
+        if math.isfinite(sum(typing.cast(list[float], logprobs))):
+            return logprobs
     return [value if value is not None and math.isfinite(value) else None for value in logprobs]

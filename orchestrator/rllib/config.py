@@ -25,6 +25,10 @@ class _TrainerSection(PolicySection):
             raise bad_keys({"args": "they are keywords for `target`, which is not set"})
         return self
 
+    @property
+    def learns(self) -> bool:
+        return self.training
+
 
 class AgentConfig(Section):
     observation_space: Space | None = None

@@ -1,45 +1,25 @@
 """Cancels one rollout by its id, wherever it is waiting, without ending the task that serves it."""
 
 import asyncio
-from types import TracebackType
+
+from orchestrator.scheduling.interrupt import Interrupt
 
 
 class Cancellations:
     def __init__(self) -> None:
-        self._scopes: dict[str, asyncio.Timeout] = {}
+        self._open: dict[str, Interrupt] = {}
 
-    def scope(self, rollout_id: str) -> "Scope":
-        return Scope(self._scopes, rollout_id)
+    def open(self, rollout_id: str) -> Interrupt:
+        """Enter what this returns, and call `close` however the block ends."""
+        interrupt = self._open[rollout_id] = Interrupt()
+        return interrupt
+
+    def close(self, rollout_id: str) -> bool:
+        """Whether it was cancelled, also if the work ended first: the caller was told that it would be."""
+        return self._open.pop(rollout_id, None) is None
 
     def cancel(self, rollout_id: str) -> bool:
-        deadline = self._scopes.pop(rollout_id, None)
-        if deadline is not None:
-            deadline.reschedule(0)
-        return deadline is not None
-
-
-class Scope:
-    """A deadline that is never set until `cancel`, so it costs no timer. It swallows its own cancellation."""
-
-    __slots__ = ("_deadline", "_name", "_scopes", "cancelled")
-
-    def __init__(self, scopes: dict[str, asyncio.Timeout], name: str) -> None:
-        self._scopes = scopes
-        self._name = name
-        self._deadline = asyncio.timeout(None)
-        self.cancelled = False
-
-    async def __aenter__(self) -> "Scope":
-        self._scopes[self._name] = await self._deadline.__aenter__()
-        return self
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> bool:
-        # Also when the work ended before the cancellation could reach it: the caller was told it would.
-        self.cancelled = self._scopes.pop(self._name, None) is None
-        try:
-            await self._deadline.__aexit__(kind, error, trace)
-        except TimeoutError:
-            return True
-        return False
+        interrupt = self._open.pop(rollout_id, None)
+        if interrupt is not None:
+            asyncio.get_running_loop().call_soon(interrupt.fire)
+        return interrupt is not None

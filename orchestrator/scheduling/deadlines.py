@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from orchestrator.errors import Refused, RetryLater, as_fault
+from orchestrator.scheduling.interrupt import Interrupt
 from orchestrator.telemetry.stats import Stage
 
 T = TypeVar("T")
@@ -31,26 +32,29 @@ async def timed(call: Awaitable[T], stage: Stage, timeout_s: float, allowance: A
     seconds = timeout_s if allowance is None else min(timeout_s, allowance.left)
     began = time.monotonic()
     stage.in_flight += 1
-    deadline = asyncio.timeout(seconds)
+    deadline = Interrupt()
+    timer = asyncio.get_running_loop().call_later(seconds, deadline.fire)
     try:
-        async with deadline:
+        with deadline:
             result = await call
+            stage.done(time.monotonic() - began)
+            return result
+        raise TimeoutError
     except BaseException as error:
         fault = as_fault(error)
-        if deadline.expired() and allowance is not None and seconds < timeout_s:
+        if deadline.fired and allowance is not None and seconds < timeout_s:
             message = (
                 f"the rollout used up its {allowance.total:g} s. Raise rollout_timeout_s if it needs more."
             )
             fault = Refused(message, kind="rollout_timeout")
-        elif deadline.expired():
+        elif deadline.fired:
             fault = RetryLater(f"no answer within timeout_s ({timeout_s:g} s)", kind="timeout")
         stage.error(fault)
         raise fault from fault.__cause__
     finally:
+        timer.cancel()
         stage.in_flight -= 1
-        elapsed = time.monotonic() - began
         if allowance is not None:
+            elapsed = time.monotonic() - began
             allowance.left -= elapsed
             allowance.spent[stage.stage] = allowance.spent.get(stage.stage, 0.0) + elapsed
-    stage.done(elapsed)
-    return result

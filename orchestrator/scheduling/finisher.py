@@ -79,12 +79,15 @@ class Finisher:
     async def _grade(self, lane: Lane, assignment: Assignment, record: Record, stored: Commit | None) -> None:
         assert record.body is not None
         name = rollout_id(lane.name, assignment.task_id, assignment.key.sample)
-        async with self._cancellations.scope(name) as scope:
-            if stored is not None:
-                await stored.committed.wait()
-            trajectory = decode_trajectory(record.body, decode_task(assignment.task_json))
-            result, seconds = await outcomes.graded(lane, trajectory, self._secrets)
-        row = outcomes.CANCELLED.onto(record.row) if scope.cancelled else result.onto(record.row, seconds)
+        try:
+            with self._cancellations.open(name):
+                if stored is not None:
+                    await stored.committed.wait()
+                trajectory = decode_trajectory(record.body, decode_task(assignment.task_json))
+                result, seconds = await outcomes.graded(lane, trajectory, self._secrets)
+        finally:
+            cancelled = self._cancellations.close(name)
+        row = outcomes.CANCELLED.onto(record.row) if cancelled else result.onto(record.row, seconds)
         await self._writer.put(Record(row, None))
         if lane.grouped and self._is_last_of_group(assignment):
             await self._grade_group(lane, assignment)

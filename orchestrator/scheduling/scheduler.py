@@ -113,9 +113,12 @@ class Scheduler:
         assert self._executor is not None
         if not self._source.wanted(assignment):
             return _cancelled(assignment)
-        async with self.cancellations.scope(name) as scope:
-            record = await self._executor.play(lane, assignment)
-        if scope.cancelled:
+        try:
+            with self.cancellations.open(name):
+                record = await self._executor.play(lane, assignment)
+        finally:
+            cancelled = self.cancellations.close(name)
+        if cancelled:
             return _cancelled(assignment)
         if record.row.stop_reason is not None:
             self._stage.done(record.row.seconds)

@@ -101,6 +101,10 @@ class Phases:
         version, rows = self._begin(version), _listed(tasks)
         desk = await self.desk()
         lane = desk.lane(variant)
+        if lane.job.policy.learns:
+            raise ConfigError(
+                "this policy would train on the evaluation. Set policy.training to false for it."
+            )
         # Named by its tasks too, so that several sets can be evaluated at one version.
         content = rows or await desk.ledger.call(draws.source, desk.ledger.db, lane.no)
         digest = hashlib.sha256(codec.dumps([content, lane.job.rollouts_per_task])).hexdigest()[:12]

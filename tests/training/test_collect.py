@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from orchestrator import ConfigError, Orchestrator, StopRun, read_rollouts
-from support import adder, sums, until
+from support import adder, sums, until, unused_port
 
 
 def ids(batch):
@@ -252,6 +252,15 @@ async def test_mistakes_are_named_and_cost_no_call(model, job, call, words):
         with pytest.raises(ConfigError, match=words):
             await engine.collect(**{"policy_version": 0} | call)
     assert not model.calls
+
+
+async def test_a_policy_that_trains_on_all_it_plays_is_not_evaluated(out):
+    spaces = {"observation_space": {"type": "discrete", "n": 2}, "action_space": {"type": "discrete", "n": 2}}
+    policy = {"type": "rllib", "url": f"http://127.0.0.1:{unused_port()}", **spaces}
+    job = {"tasks": [{"id": "t"}], "environment": {"type": "gymnasium", "id": "CartPole-v1"}}
+    async with Orchestrator(out=out, policy=policy, **job) as engine:
+        with pytest.raises(ConfigError, match="would train on the evaluation"):
+            await engine.evaluate(policy_version=0)
 
 
 async def test_a_step_cannot_be_asked_for_in_another_form(model):

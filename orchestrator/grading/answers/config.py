@@ -1,5 +1,6 @@
 """Settings of the answer graders. A task that passes `check_task` is never refused at grading time."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,6 +18,13 @@ def _problem(read: Callable[[Any], object], task: Task) -> str | None:
     except Refused as refusal:
         return str(refusal)
     return None
+
+
+@functools.cache  # an import statement for every task would cost more than the check
+def _numeric_reader() -> Callable[[Any], object]:
+    from orchestrator.grading.answers.numeric import expected_numbers
+
+    return expected_numbers
 
 
 def _pattern(value: str) -> str:
@@ -86,9 +94,7 @@ class NumericConfig(GraderSection):
     """The largest absolute difference that still counts as right."""
 
     def check_task(self, task: Task) -> str | None:
-        from orchestrator.grading.answers.numeric import expected_numbers
-
-        return _problem(expected_numbers, task)
+        return _problem(_numeric_reader(), task)
 
     def build(self, resources: Resources) -> InlineGrader:
         from orchestrator.grading.answers.numeric import NumericGrader

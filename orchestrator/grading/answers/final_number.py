@@ -4,7 +4,6 @@ A stated answer that is not one number, such as `\\boxed{2\\sqrt{3}}` or "17 or 
 falls back to some other number in the text.
 """
 
-import functools
 import re
 from enum import Enum, auto
 from fractions import Fraction
@@ -77,6 +76,12 @@ def final_number(text: str, *, guess: bool = True) -> Number | None:
         return _integer(bare[1])
     label = None
     for statement in statements(text):
+        if (
+            statement.form is Form.SENTENCE
+            and not label
+            and (bare := _BARE_INTEGER.fullmatch(statement.body))
+        ):
+            return _integer(bare[1])
         found = _stated(statement)
         if found is _Opening.PROSE:
             if label is None and statement.form is Form.LABEL and _LAST_DIGIT.search(statement.body):
@@ -88,9 +93,8 @@ def final_number(text: str, *, guess: bool = True) -> Number | None:
     return _unstated(text) if guess or label else None
 
 
-@functools.lru_cache(maxsize=1024)  # small integers are most answers, and a Fraction is slow to make
 def _integer(digits: str) -> Number:
-    return Number(Fraction(int(digits)), digits)
+    return Number(int(digits), digits)  # most answers are integers, and a Fraction is slow
 
 
 def _stated(statement: Statement) -> Number | _Opening | None:
@@ -153,7 +157,12 @@ def _chain(text: str, *, boxed: bool) -> Number | None:
         match = NUMERAL.match(text, sign.end() if sign else 0)
         number = match and number_at(match, negate=bool(sign))
         if match and number and not _OPERATOR.match(text, match.end()):
-            if found and "/" in found.text and number.step and abs(found.value - number.value) < number.step:
+            if (
+                found
+                and "/" in found.text
+                and number.step
+                and abs(Fraction(found.value - number.value)) < number.step
+            ):
                 number = replace(number, unrounded=found.value)
             found = number
             if not _EQUALS.match(text, match.end()):

@@ -55,12 +55,12 @@ _BOUND_BEFORE = re.compile(
 
 
 class Number(Struct, frozen=True):
-    value: Fraction
+    value: Fraction | int
     text: str
     percent: bool = False
     step: Fraction | None = None
     """For a decimal, what its last digit is worth."""
-    unrounded: Fraction | None = None
+    unrounded: Fraction | int | None = None
     """The 1/3 of "1/3 ≈ 0.33"."""
 
 
@@ -111,13 +111,13 @@ def same(one: Number, other: Number, tolerance: Fraction | int = 0) -> bool:
     # Beside a whole number the sign is a unit: 200% is "200", and must not also be "2".
     if bare.value.denominator == 1:
         return False
-    share = Number(percent.value / 100, percent.text, step=percent.step and percent.step / 100)
+    share = Number(Fraction(percent.value, 100), percent.text, step=percent.step and percent.step / 100)
     return _close(share, bare, tolerance)
 
 
 def _close(one: Number, other: Number, tolerance: Fraction | int) -> bool:
     return (
-        abs(one.value - other.value) <= tolerance
+        -tolerance <= one.value - other.value <= tolerance
         or one.unrounded == other.value
         or other.unrounded == one.value
         or _rounds(one, other.value)
@@ -125,7 +125,7 @@ def _close(one: Number, other: Number, tolerance: Fraction | int) -> bool:
     )
 
 
-def _rounds(decimal: Number, exact: Fraction) -> bool:
+def _rounds(decimal: Number, exact: Fraction | int) -> bool:
     if decimal.step is None or abs(decimal.value) < decimal.step * 10 ** (_ROUNDED_DIGITS - 1):
         return False
     terminates = pow(10, exact.denominator.bit_length(), exact.denominator) == 0

@@ -14,7 +14,7 @@ from orchestrator.types import Score, Trajectory
 
 class NumericGrader:
     def __init__(self, *, tolerance: float = 0.0) -> None:
-        self._tolerance = Fraction(str(tolerance))  # through text, so that 0.3 is exactly 3/10
+        self._tolerance = Fraction(str(tolerance)) or 0  # through text, so that 0.3 is exactly 3/10
 
     def score(self, trajectory: Trajectory) -> Score:
         expected = expected_numbers(trajectory.task.answer)
@@ -33,6 +33,8 @@ class NumericGrader:
 
 def expected_numbers(answer: Any) -> list[Number]:
     """Raises `Refused` unless every acceptable answer is a number."""
+    if isinstance(answer, str) and answer.isascii() and answer.isdigit() and len(answer) < 18:
+        return [Number(int(answer), answer)]
     if isinstance(answer, float) and answer.is_integer():
         answer = expected_texts(answer)[0]  # "18" and "18.0" are one answer
     return [_reference(text) for text in expected_texts(answer)]
