@@ -53,11 +53,23 @@ def test_every_example_runs(name, cli):
     assert follow(page(name), cli) == []
 
 
+def test_the_readme_s_commands_run(cli):
+    text = PAGES[0].read_text(encoding="utf-8")
+    assert follow(re.sub(r"(?m)^make .*\n", "", text), cli) == []  # CI runs those
+    assert (cli.folder / "report.html").exists()
+
+
 def test_the_webhook_gets_what_the_page_shows(cli):
     with SimulatedReceiver() as receiver:
         (shown,) = follow(page("feedback").replace("http://127.0.0.1:9000", receiver.url), cli)
     chance = {"run_id": None, "reward": None}
     assert [json.loads(line) | chance for line in shown.splitlines()] == [e | chance for e in receiver.events]
+
+
+def test_the_benchmark_commands_are_understood():
+    commands = re.findall(r"(?m)^python (-m benchmarks .+)", page("benchmarks"))
+    known = subprocess.check_output([sys.executable, "-m", "benchmarks", "--help"], cwd=ROOT, text=True)
+    assert commands and all(word in known for command in commands for word in command.split()[2:])
 
 
 def test_every_key_flag_and_method_is_documented():

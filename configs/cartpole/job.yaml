@@ -1,4 +1,4 @@
-# Gymnasium's CartPole under a Python policy. Needs: pip install 'rollout-orchestrator[gymnasium]'
+# Gymnasium's CartPole under a Python policy. Needs: pip install '.[gymnasium]'
 tasks: {path: tasks.jsonl}
 policy: {type: python, target: "policy.py:balance"}
 environment: {type: gymnasium, id: CartPole-v1}

@@ -1,5 +1,5 @@
 # Two agents learn from a policy server. First start trainer.py, where Ray 2.38 is installed.
-# Needs: pip install 'rollout-orchestrator[rllib]'
+# Needs: pip install '.[rllib]'
 tasks:
   rows: [{id: cues}]
 rollouts_per_task: 200

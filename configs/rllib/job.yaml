@@ -1,5 +1,5 @@
 # PPO learns CartPole from episodes that are played here. First start trainer.py, where Ray is installed.
-# Needs: pip install 'rollout-orchestrator[gymnasium,rllib]'
+# Needs: pip install '.[gymnasium,rllib]'
 tasks:
   rows: [{id: cartpole, reset: {seed: null}}] # a new start for every rollout
 rollouts_per_task: 250

@@ -42,7 +42,7 @@ async def open_cluster(
     config: RayConfig, jobs: Sequence[JobConfig], parcel: shipping.Parcel, telemetry: Telemetry
 ) -> AsyncIterator["RayLauncher"]:
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError("Ray is not installed. Run: pip install 'rollout-orchestrator[ray]'")
+        raise ConfigError("Ray is not installed. In the project's folder, run: pip install '.[ray]'")
     code = await asyncio.to_thread(bundle, parcel, config.files)
     ray = await _Connection.open(config)
     try:

@@ -14,7 +14,9 @@ from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 from orchestrator.grading.answers.references import expected_texts, quote, unusable, wrong
 from orchestrator.types import Score, Trajectory
 
-INSTALL = "the math grader needs math-verify 0.8 or later. Run: pip install -U 'rollout-orchestrator[math]'"
+INSTALL = (
+    "the math grader needs math-verify 0.8 or later. In the project's folder, run: pip install '.[math]'"
+)
 
 _DELIMITED = re.compile(r"\\boxed|\\fbox|\\\(|(?<!\\)\\\[|(?<!\\)\$[^$]*[^$\\]\$")
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,3}")

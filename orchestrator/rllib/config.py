@@ -132,4 +132,4 @@ class RLlinkConfig(_TrainerSection):
 
 def _need_numpy() -> None:
     if importlib.util.find_spec("numpy") is None:
-        raise ConfigError("numpy is not installed. Run: pip install 'rollout-orchestrator[rllib]'")
+        raise ConfigError("numpy is not installed. In the project's folder, run: pip install '.[rllib]'")

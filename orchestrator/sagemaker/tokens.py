@@ -56,7 +56,9 @@ def without_tokens(text: str) -> str:
 class Tokens:
     def __init__(self, secrets: Secrets) -> None:
         if importlib.util.find_spec("botocore") is None:
-            raise ConfigError('SageMaker needs botocore. In the checkout, run: pip install ".[sagemaker]"')
+            raise ConfigError(
+                'SageMaker needs botocore. In the project\'s folder, run: pip install ".[sagemaker]"'
+            )
         for variable in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
             secrets.read(variable)  # so that they are masked
         self._thread = plugins.Threads(limit=1)

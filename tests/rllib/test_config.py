@@ -76,5 +76,6 @@ Orchestrator(out="run", tasks=[{{"prompt": "p"}}], policy={policy}, graders="num
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (
-        "ConfigError: numpy is not installed. Run: pip install 'rollout-orchestrator[rllib]'" in done.stderr
+        "ConfigError: numpy is not installed. In the project's folder, run: pip install '.[rllib]'"
+        in done.stderr
     )

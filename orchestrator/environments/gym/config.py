@@ -33,7 +33,7 @@ class GymnasiumConfig(EnvironmentSection):
     def build(self, secrets: Secrets) -> Environment:
         if importlib.util.find_spec("gymnasium") is None:
             raise ConfigError(
-                "Gymnasium is not installed. Run: pip install 'rollout-orchestrator[gymnasium]'"
+                "Gymnasium is not installed. In the project's folder, run: pip install '.[gymnasium]'"
             )
         from orchestrator.environments.gym.environment import Gym
 

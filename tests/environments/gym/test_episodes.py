@@ -206,4 +206,4 @@ environment = {"type": "gymnasium", "id": "CartPole-v1"}
 Orchestrator(out="run", tasks=[{"id": 1}], policy="simulated", environment=environment).run_sync()
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stderr.strip().endswith("Run: pip install 'rollout-orchestrator[gymnasium]'")
+    assert done.stderr.strip().endswith("In the project's folder, run: pip install '.[gymnasium]'")
