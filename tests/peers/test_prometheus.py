@@ -282,7 +282,7 @@ async def idle(prometheus):
 
 
 async def blocked(prometheus):
-    source = "import time\nasync def reply(messages):\n    time.sleep(0.15)\n    return '1'\n"
+    source = "import time\nasync def reply(messages):\n    time.sleep(0.3)\n    return '1'\n"
     with prometheus.command("blocked", source, sums(5000), concurrency=1):
         await prometheus.fires("blocked", "RolloutLoopLag")
 
