@@ -34,8 +34,8 @@ class Trainers:
         return (self.folder / "log").read_text()
 
     def returns(self):
-        """As the example's trainer reports them."""
-        return [float(found) for found in re.findall(r"mean return ([\d.]+)", self.log)]
+        """As the example's trainer reports them. Other threads may write on the same line."""
+        return [float(found) for found in re.findall(r"mean return (\d+\.\d)", self.log)]
 
     def learnt(self):
         path = self.folder / "learnt.jsonl"
