@@ -1,0 +1,60 @@
+"""A run directory of every released format still opens whole. The dumps in formats/ are never rewritten."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+from orchestrator import Orchestrator, Refused, Reply, read_rollouts
+from orchestrator.ledger import files
+from support import number_in, sums
+
+DUMPS = Path(__file__).with_name("formats")
+
+
+async def model(messages):
+    if (number := number_in(messages)) == 2:
+        raise Refused("no")
+    return Reply(str(number + 1), prompt_ids=[1, 2], completion_ids=[3], logprobs=[-0.25])
+
+
+def receiver(event):
+    raise Refused("no")
+
+
+def sweep(out):
+    job = {"sweep": {"graders.0.weight": [1, 2]}, "feedback": receiver, "max_failure_rate": 1}
+    return Orchestrator(out=out, tasks=sums(3), policy=model, graders=[{"type": "numeric"}], **job)
+
+
+def training(out):
+    return Orchestrator(out=out, tasks=sums(2), policy=model, graders="numeric", rollouts_per_task=2)
+
+
+def restore(name, out):
+    out.mkdir()
+    with contextlib.closing(sqlite3.connect(out / files.LEDGER)) as db:
+        db.executescript((DUMPS / f"{name}.sql").read_text(encoding="utf-8"))
+
+
+def test_the_current_format_has_its_dumps():
+    assert {path.stem for path in DUMPS.glob(f"{files.FORMAT}-*")} == {
+        f"{files.FORMAT}-{kind}" for kind in ("sweep", "training")
+    }
+
+
+async def test_a_sweep_of_format_1_is_read_and_resumed(out):
+    restore("1-sweep", out)
+    rollouts = list(read_rollouts(out))
+    assert [rollout.reward for rollout in rollouts] == [1, 2, 1, 2, None, None]
+    assert (rollouts[0].trajectory.tokens[0].logprobs, rollouts[-1].error.kind) == ([-0.25], "refused")
+    summary = await sweep(out).run()
+    assert (summary.scored, summary.failed, summary.feedback["receiver"].dead) == (4, 2, 10)
+    assert list(read_rollouts(out)) == rollouts
+
+
+async def test_a_training_run_of_format_1_repeats_its_step_and_goes_on(out):
+    restore("1-training", out)
+    async with training(out) as engine:
+        first, second = [await engine.collect(1, policy_version=version) for version in (0, 1)]
+    assert (first.repeated, second.repeated, first.stats.scored) == (True, False, 2)
+    assert first.groups[0].task.id != second.groups[0].task.id
