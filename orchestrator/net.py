@@ -14,13 +14,15 @@ import aiohttp
 from yarl import URL
 
 from orchestrator import codec
-from orchestrator.errors import Refused, RetryLater
+from orchestrator.errors import Fault, Refused, RetryLater, StopRun
 
 MAX_BODY_BYTES = 256 * 2**20
 CONNECT_TIMEOUT_S = 10.0
 # Servers reply with whole HTML pages. This is enough to diagnose, and long enough that a secret
 # quoted near the start is masked whole.
 _ERROR_CHARS = 2000
+_OVERLOADED = (429, 503, 529)
+_UNAVAILABLE = (408, 409, 425, 502, 504)
 
 TRANSPORT_ERRORS = (aiohttp.ClientError, OSError)
 
@@ -121,3 +123,20 @@ def error_body(body: bytes) -> dict[str, Any]:
 def status_line(status: int, url: str | URL, error: Mapping[str, Any]) -> str:
     """What the server said, without a full stop, so that advice can follow."""
     return f"HTTP {status} from {origin(url)}: {error['message']}".rstrip(". :")
+
+
+def status_fault(status: int, headers: Mapping[str, str], said: str, *, token: str, url: str) -> Fault:
+    """What a service's refusal of one POST means. `token` and `url` name the settings to check."""
+    if status in (401, 403, 407):
+        return StopRun(f"{said}. Check {token}.", kind="auth")
+    if status == 402:
+        return StopRun(f"{said}. The quota or credit is spent.", kind="quota")
+    if status < 400 or status in (404, 405):
+        return StopRun(f"{said}. Check {url}; redirects are not followed.", kind="not_found")
+    if status in _OVERLOADED:
+        kind = "rate_limited" if status == 429 else "overloaded"
+        return RetryLater(said, kind=kind, after_s=retry_after(headers), overload=True)
+    if status in _UNAVAILABLE or status >= 500:
+        kind = "unavailable" if status in _UNAVAILABLE else "server_error"
+        return RetryLater(said, kind=kind, after_s=retry_after(headers))
+    return Refused(said, kind="bad_request")

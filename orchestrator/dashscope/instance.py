@@ -10,8 +10,6 @@ from orchestrator.dashscope import wire
 from orchestrator.errors import Fault, Refused, RetryLater, StopRun
 
 MEMORY_HEADER = "X-Memory-MB"
-_OVERLOADED = (429, 503, 529)
-_UNAVAILABLE = (408, 409, 425, 499, 502, 504)
 
 
 class Instance:
@@ -67,16 +65,9 @@ class Instance:
 
 def _classify(status: int, headers: Mapping[str, str], reply: bytes, url: URL) -> Fault:
     said = net.status_line(status, url, wire.complaint(reply))
-    if status in (401, 403, 407):
-        return StopRun(f"{said}. Check the instance's token, which token_env names.", kind="auth")
-    if status == 402:
-        return StopRun(f"{said}. The quota or credit is spent.", kind="quota")
-    if 300 <= status < 400 or status in (404, 405):
-        return StopRun(f"{said}. Check the function's url; redirects are not followed.", kind="not_found")
-    if status in _OVERLOADED:
-        kind = "rate_limited" if status == 429 else "overloaded"
-        return RetryLater(said, kind=kind, after_s=net.retry_after(headers), overload=True)
-    if status in _UNAVAILABLE or status >= 500:
-        kind = "unavailable" if status in _UNAVAILABLE else "server_error"
-        return RetryLater(said, kind=kind, after_s=net.retry_after(headers))
-    return Refused(said, kind="bad_request" if status >= 400 else "bad_reply")
+    if status < 300:
+        return Refused(said, kind="bad_reply")
+    if status == 499:  # the SDK's server, for a call that it cancelled
+        return RetryLater(said, kind="unavailable", after_s=net.retry_after(headers))
+    token = "the instance's token, which token_env names"
+    return net.status_fault(status, headers, said, token=token, url="the function's url")

@@ -8,7 +8,7 @@ from typing import Any
 from yarl import URL
 
 from orchestrator import codec, net
-from orchestrator.errors import Fault, Refused, RetryLater, StopRun
+from orchestrator.errors import Fault, Refused, RetryLater
 from orchestrator.grading.base import Resources
 from orchestrator.grading.config import HttpGraderConfig
 from orchestrator.grading.scores import as_score
@@ -18,8 +18,6 @@ from orchestrator.types import Score, Trajectory
 
 BROKEN_AFTER_TASKS = 5
 """A server that crashes on this many tasks, and has scored none, is at fault itself."""
-_OVERLOADED = (429, 503, 529)
-_UNAVAILABLE = (408, 409, 425, 502, 504)
 
 
 class HttpGrader:
@@ -108,19 +106,7 @@ def _document(trajectory: Trajectory) -> dict[str, Any]:
 
 def _classify(status: int, headers: Mapping[str, str], reply: bytes, url: URL) -> Fault:
     said = net.status_line(status, url, net.error_body(reply))
-    if status in (401, 403, 407):
-        return StopRun(f"{said}. Check this grader's token_env.", kind="auth")
-    if status == 402:
-        return StopRun(f"{said}. The quota or credit is spent.", kind="quota")
-    if status < 400 or status in (404, 405):
-        return StopRun(f"{said}. Check this grader's url; redirects are not followed.", kind="not_found")
-    if status in _OVERLOADED:
-        kind = "rate_limited" if status == 429 else "overloaded"
-        return RetryLater(said, kind=kind, after_s=net.retry_after(headers), overload=True)
-    if status in _UNAVAILABLE or status >= 500:
-        kind = "unavailable" if status in _UNAVAILABLE else "server_error"
-        return RetryLater(said, kind=kind, after_s=net.retry_after(headers))
-    return Refused(said, kind="bad_request")
+    return net.status_fault(status, headers, said, token="this grader's token_env", url="this grader's url")
 
 
 def _read(reply: bytes, *, group: bool) -> list[Score]:
