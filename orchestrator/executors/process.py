@@ -15,11 +15,11 @@ import psutil
 
 from orchestrator.executors import wire
 from orchestrator.executors.link import Gone
+from orchestrator.supervised import reap
 
 # By path, since the name `workers` may be a module of the user's.
 _PROGRAM = Path(__file__).parents[2] / "workers" / "player.py"
 _PULSE = struct.Struct("!I")
-_END_TIMEOUT_S = 5.0
 
 
 class ProcessLauncher:
@@ -93,38 +93,19 @@ class ProcessLink:
             raise Gone from None
 
     async def end(self, grace_s: float = 0) -> str:
-        report = None
-        try:
-            report = await self._report(grace_s) if grace_s else None
-            if report is None:
-                # Unlike close, shutdown is not undone by a copy of the socket in a fork of this process.
-                with contextlib.suppress(OSError):
-                    self._control.shutdown(socket.SHUT_WR)
-                report = await self._report(_END_TIMEOUT_S)
-        finally:
-            # The supervisor is not yet collected, so its group's number cannot have been given to another.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._control.close()
-            self._pulse.close()
-            if self._writer is None:
-                self._work.close()
-            else:
-                self._writer.transport.abort()
-        while self._process.poll() is None:
-            await asyncio.sleep(0.005)
-        return _how(report)
+        return _how(await reap(self._process, self._control, grace_s, self._close))
 
-    async def _report(self, seconds: float) -> bytes | None:
-        with contextlib.suppress(OSError):  # TimeoutError is one
-            async with asyncio.timeout(seconds):
-                return await asyncio.get_running_loop().sock_recv(self._control, 64)
-        return None
+    def _close(self) -> None:
+        self._pulse.close()
+        if self._writer is None:
+            self._work.close()
+        else:
+            self._writer.transport.abort()
 
 
-def _how(report: bytes | None) -> str:
+def _how(report: bytes) -> str:
     try:
-        code = int(report or b"")
+        code = int(report)
         return f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
     except ValueError:
         return "was killed"

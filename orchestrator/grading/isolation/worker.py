@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -14,10 +13,10 @@ import msgspec
 
 import orchestrator
 from orchestrator.grading.isolation.wire import LENGTH, Answer, Setup, frame
+from orchestrator.supervised import reap
 
 # By path, since the name `workers` may be a module of the user's.
 _PROGRAM = Path(orchestrator.__file__).parent.parent / "workers" / "grader.py"
-_END_TIMEOUT_S = 5.0
 _decode = msgspec.json.Decoder(Answer).decode
 
 
@@ -77,33 +76,11 @@ class Worker:
             # Unlike close, shutdown is not undone by a copy of the socket in a fork of this process.
             with contextlib.suppress(OSError):
                 (self._work if grace_s else self._control).shutdown(socket.SHUT_WR)
-            self._ending = asyncio.create_task(self._reap(grace_s))
+            self._ending = asyncio.create_task(reap(self._process, self._control, grace_s, self._close))
         return self._ending
 
-    async def _reap(self, grace_s: float) -> bytes:
-        report = None
-        try:
-            if grace_s:
-                report = await self._report(grace_s)
-            if report is None:
-                with contextlib.suppress(OSError):
-                    self._control.shutdown(socket.SHUT_WR)
-                report = await self._report(_END_TIMEOUT_S)
-        finally:
-            # The supervisor is not yet collected, so its group's number cannot have been given to another.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._control.close()
-            if self._writer is None:
-                self._work.close()
-            else:
-                self._writer.transport.abort()
-        while self._process.poll() is None:
-            await asyncio.sleep(0.005)
-        return report or b""
-
-    async def _report(self, seconds: float) -> bytes | None:
-        with contextlib.suppress(OSError):  # TimeoutError is one
-            async with asyncio.timeout(seconds):
-                return await asyncio.get_running_loop().sock_recv(self._control, 64)
-        return None
+    def _close(self) -> None:
+        if self._writer is None:
+            self._work.close()
+        else:
+            self._writer.transport.abort()
