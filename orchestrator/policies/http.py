@@ -1,12 +1,12 @@
 """A model behind HTTP, whichever API it speaks. A reply that is broken or cut off in transit is no reply."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from yarl import URL
 
+from orchestrator.calls.coalescing import Coalescer
 from orchestrator.errors import Fault, Refused, RetryLater, StopRun
 from orchestrator.policies.apis.base import Api, Json
 from orchestrator.policies.base import NO_ROOM, Episode, Options, ReplyWithOpaque, Tools
@@ -48,6 +48,7 @@ class HttpPolicy:
         usual, replaced = {"Content-Type": "application/json"} | api.headers(key), set(map(str.lower, own))
         headers = {name: value for name, value in usual.items() if name.lower() not in replaced} | own
         self._http = net.client(url, headers)
+        self._coalescer = Coalescer()
 
     async def generate(self, messages: list[Message], tools: Tools, episode: Episode) -> Reply:
         opaque = episode.opaque if self._returns_reasoning else None
@@ -131,9 +132,9 @@ class HttpPolicy:
     ) -> T:
         try:
             data = codec.dumps(body)
-            await asyncio.sleep(0)  # so that requests leave side by side, with that code in the CPU's caches
-            request = self._http.post(url, data=data, headers=own_headers, allow_redirects=False)
-            async with request as response:
+            await self._coalescer.wait()
+            response = await self._http.post(url, data=data, headers=own_headers, allow_redirects=False)
+            try:  # `async with` would do the same in four more coroutines
                 status, headers = response.status, response.headers
                 if status != 200:
                     error = await net.read_body(response)
@@ -145,6 +146,8 @@ class HttpPolicy:
                     if (inside := self._api.error_in(answer)) is None:
                         return read(answer)
                     error = codec.dumps(inside)
+            finally:
+                response.release()
         except net.TRANSPORT_ERRORS as broken:
             raise net.transport_fault(broken, self._url) from None
         except (ValueError, LookupError, TypeError, AttributeError) as odd:

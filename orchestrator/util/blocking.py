@@ -63,7 +63,7 @@ async def _cancel_leftovers(tasks: set[asyncio.Task[Any]]) -> None:
 def tune_gc() -> None:
     """Call it after start-up. What was built by then stays, and need not be searched for cycles again."""
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)
+    gc.set_threshold(100_000, 10, 10)  # well above the objects of the requests that leave together
 
 
 class LoopThread:
