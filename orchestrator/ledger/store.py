@@ -11,8 +11,6 @@ Each step of a statement gives up the GIL and must win it back from the event lo
 many rows per statement, and reads them back as one value.
 """
 
-import itertools
-import sqlite3
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +21,7 @@ from orchestrator.calls.usage import Usage
 from orchestrator.ledger import images, outbox, spending
 from orchestrator.ledger.connection import Connection, scalar, select
 from orchestrator.ledger.files import transaction
+from orchestrator.ledger.inserts import insert
 from orchestrator.ledger.records import (
     FINAL,
     GRADED,
@@ -41,7 +40,7 @@ _PAGE_TASKS = 512
 _PAGE_BYTES = 8 * 2**20
 _STATEMENT_BYTES = 2 * 2**20  # SQLite copies a statement's values, and fresh memory costs more than the copy
 _NO_END = 2**62
-_UPSERT = f"""INSERT INTO rollouts VALUES {{}} ON CONFLICT (task, variant, sample) DO UPDATE
+_UPSERT = f"""INSERT INTO rollouts {{}} ON CONFLICT (task, variant, sample) DO UPDATE
     SET {", ".join(f"{column} = excluded.{column}" for column in Row._fields[5:])}
     WHERE attempt = excluded.attempt AND status != excluded.status
       AND (status IN ('{PENDING}', '{PLAYED}') OR (status = '{GRADED}' AND excluded.status IN {FINAL}))"""
@@ -86,7 +85,7 @@ def commit(
         bodies = [(*row[:3], images.store_trajectory(db, body)) for row, body in records if body is not None]
         at_once = 1 + _STATEMENT_BYTES * len(bodies) // (1 + sum(len(row[3]) for row in bodies))
         for start in range(0, len(bodies), at_once):
-            _insert(db, "INSERT OR REPLACE INTO trajectories VALUES {}", bodies[start : start + at_once])
+            insert(db, "INSERT OR REPLACE INTO trajectories {}", bodies[start : start + at_once])
         now = time.time()
         owed = [
             (sink, *row[:4], row.status, repr(row.reward), row.turn_rewards, calls, now)
@@ -94,7 +93,7 @@ def commit(
             for row, _ in records
             if (calls := row.calls_owed)
         ]
-        _insert(db, f"INSERT INTO outbox ({outbox.NEW_ROW}) VALUES {{}}", owed)
+        insert(db, f"INSERT INTO outbox ({outbox.NEW_ROW}) {{}}", owed)
         outbox.acknowledge(db, acks)
         if used:
             spending.note_usage(db, used)
@@ -190,23 +189,7 @@ def keep_token_counts(db: Connection, rollouts: str, values: Sequence[Any] = ())
 
 def _accept(db: Connection, records: Sequence[Record]) -> Sequence[Record]:
     db.execute("SAVEPOINT batch")
-    if _insert(db, _UPSERT, [record.row for record in records]) == len(records):
+    if insert(db, _UPSERT, [record.row for record in records]) == len(records):
         return records
     db.execute("ROLLBACK TO batch")
-    return [record for record in records if _insert(db, _UPSERT, [record.row])]
-
-
-def _insert(db: Connection, statement: str, rows: Sequence[Sequence[Any]]) -> int:
-    if not rows:
-        return 0
-    marks = f"({','.join('?' * len(rows[0]))})"
-    most = min(db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER), 32_000) // len(rows[0])
-    changed = 0
-    for start in range(0, len(rows), most):
-        chunk = rows[start : start + most]
-        values = list(itertools.chain.from_iterable(chunk))
-        try:
-            changed += db.execute(statement.format(",".join([marks] * len(chunk))), values).rowcount
-        except (OverflowError, UnicodeEncodeError) as error:  # a huge integer, or half a surrogate pair
-            raise sqlite3.DataError(error) from error
-    return changed
+    return [record for record in records if insert(db, _UPSERT, [record.row])]
