@@ -44,8 +44,8 @@ async def timed(
     now = time.monotonic if clock is None else clock.now
     began = now()
     stage.in_flight += 1
-    deadline = Interrupt()
-    timer = (clock or asyncio.get_running_loop()).call_later(seconds, deadline.fire)
+    deadline = Interrupt(loop := asyncio.get_running_loop())
+    timer = (clock or loop).call_later(seconds, deadline.fire)
     waits = activity.own().waits
     waits[deadline] = (stage, time.monotonic(), None, clock.explain) if clock else (stage, began, None, None)
     try:
@@ -76,8 +76,8 @@ async def within(
     seconds: float, call: Awaitable[T], message: str, kind: str = "timeout", clock: PauseClock | None = None
 ) -> T:
     """A deadline for one part of a `timed` call. When it passes, raises `RetryLater` with `message`."""
-    deadline = Interrupt()
-    timer = (clock or asyncio.get_running_loop()).call_later(seconds, deadline.fire)
+    deadline = Interrupt(loop := asyncio.get_running_loop())
+    timer = (clock or loop).call_later(seconds, deadline.fire)
     try:
         with deadline:
             return await call

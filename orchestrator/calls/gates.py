@@ -68,9 +68,14 @@ class Slots:
         self._name = name
         self.waiters: deque[asyncio.Future[None]] = deque()
 
-    async def acquire(self) -> None:
+    def try_acquire(self) -> bool:
         if self.used < self.size and not self.waiters:
             self.used += 1
+            return True
+        return False
+
+    async def acquire(self) -> None:
+        if self.try_acquire():
             return
         waiter = asyncio.get_running_loop().create_future()
         self.waiters.append(waiter)
@@ -85,7 +90,8 @@ class Slots:
 
     def release(self, count: int = 1) -> None:
         self.used -= count
-        self._admit()
+        if self.waiters:
+            self._admit()
 
     def _admit(self) -> None:
         while self.waiters and self.used < self.size:

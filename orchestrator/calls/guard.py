@@ -82,7 +82,8 @@ class Guard:
         clock = self._clock if self._clock.in_use else None
         answers, outages = breaker.successes + throttle.answered_elsewhere, breaker.outages
         try:
-            await self._admit(tokens, delay)
+            if breaker.blocks or delay or version_gate.paused or not throttle.try_acquire():
+                await self._admit(tokens, delay)
             epoch = throttle.sent()
             direct = version_gate.call_began()
             try:

@@ -11,8 +11,8 @@ class Interrupt:
 
     __slots__ = ("_earlier", "_task", "fired")
 
-    def __init__(self) -> None:
-        task = asyncio.current_task()
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        task = asyncio.current_task(loop)  # finding the loop would cost a system call
         assert task is not None
         self._task: asyncio.Task[object] | None = task
         self._earlier = task.cancelling()

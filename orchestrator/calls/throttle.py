@@ -41,6 +41,9 @@ class Limiter(Protocol):
     def may_delay(self) -> bool:
         """Whether a call that has its slot must still `take_turn`."""
 
+    def try_acquire(self) -> bool:
+        """Takes a slot if one is free, and the call need not `take_turn`."""
+
     def acquire(self, tokens: float) -> Awaitable[None]:
         """A slot, which must be released."""
 
@@ -88,6 +91,9 @@ class Throttle:
         """Whether one more call, from any process, would only wait."""
         queues = (self.slots, self.tokens, self._requests)
         return any(queue and queue.waiters for queue in queues) or time.monotonic() < self._pause.until
+
+    def try_acquire(self) -> bool:
+        return not self.may_delay and self.slots.try_acquire()
 
     def acquire(self, tokens: float) -> Awaitable[None]:
         return self.slots.acquire()

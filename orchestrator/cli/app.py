@@ -294,7 +294,7 @@ def retry_feedback(folder: RunDir) -> None:
 
 def main(commands: typer.Typer = app, name: str = "rollout") -> None:
     outlast_closed_pipes()
-    gc.set_threshold(20_000)  # imports make many objects, and hardly any garbage
+    gc.set_threshold(300_000)  # imports make many objects, and hardly any garbage
     exit_process(exit_status(commands, name))
 
 

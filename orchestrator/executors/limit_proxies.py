@@ -80,9 +80,12 @@ class ThrottleProxy:
         else:
             self._needs_permits = False
 
+    def try_acquire(self) -> bool:
+        self._uncounted += not self._needs_permits
+        return not self._needs_permits
+
     async def acquire(self, tokens: float) -> None:
-        if not self._needs_permits:
-            self._uncounted += 1
+        if self.try_acquire():
             return
         permit = wire.Permit(self._index, tokens, slot=True)
         with activity.waiting(self.stage, "permit"):

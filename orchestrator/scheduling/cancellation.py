@@ -8,11 +8,12 @@ from orchestrator.calls.interrupt import Interrupt
 
 class Cancellations:
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._open: dict[str, Interrupt] = {}
 
     def open(self, rollout_id: str) -> Interrupt:
         """Enter what this returns, and call `close` however the block ends."""
-        interrupt = self._open[rollout_id] = Interrupt()
+        interrupt = self._open[rollout_id] = Interrupt(self._loop)
         return interrupt
 
     def close(self, rollout_id: str) -> bool:
@@ -38,5 +39,5 @@ class Cancellations:
     def cancel(self, rollout_id: str) -> bool:
         interrupt = self._open.pop(rollout_id, None)
         if interrupt is not None:
-            asyncio.get_running_loop().call_soon(interrupt.fire)
+            self._loop.call_soon(interrupt.fire)
         return interrupt is not None

@@ -139,7 +139,8 @@ class Scheduler:
             activity.current.set(started := self.in_flight.enter(runtime, assignment))
             structlog.contextvars.bind_contextvars(rollout_id=started.id)
             try:
-                if images.STORED in assignment.task_json:  # only rollouts in flight hold their pictures
+                # Only rollouts in flight hold their pictures.
+                if assignment.task_json.find(images.STORED) >= 0:
                     task_json = await self._ledger.call(
                         images.load_json, self._ledger.db, assignment.task_json
                     )

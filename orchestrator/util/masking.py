@@ -23,6 +23,7 @@ _ESCAPE = re.compile(
 # Few programs escape these characters, so a run of them is the same in nearly every spelling.
 _UNRESERVED = re.compile(r"[A-Za-z0-9_.-]+")
 _PERCENT_ESCAPED = re.compile(rb"%(?:25)*(?:2[DEde]|3[0-9]|[46][1-9A-Fa-f]|[57][0-9Aa]|5[Ff])")
+_BACKSLASH, _PERCENT = b"\\%"
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 _ELLIPSIS = re.compile(r"\.\.\. ?")
 
@@ -66,10 +67,13 @@ class Masker:
         return found[0] if (masked := self.mask(text)) == text else codec.dumps(masked)
 
     def _may_hold(self, data: bytes) -> bool:
+        # Not `bytes in bytes`, which raises and catches an error inside.
         for clue in self._clues:
-            if clue in data:
+            if data.find(clue) >= 0:
                 return True
-        return (b"\\" in data and b"\\u00" in data) or (b"%" in data and bool(_PERCENT_ESCAPED.search(data)))
+        if _BACKSLASH in data and data.find(b"\\u00", data.find(_BACKSLASH)) >= 0:
+            return True
+        return _PERCENT in data and bool(_PERCENT_ESCAPED.search(data))
 
     def _find(self, text: str) -> Iterator[tuple[int, int]]:
         least = self._shortest_part
