@@ -42,7 +42,7 @@ class RunProgress:
             self.failures[failure.stage, failure.kind] += failure.count
         self._budget = runtimes[0].job.budget
         self._priced_alike: dict[str, tuple[Prices, list[Usage]]] = {}
-        """A budget is checked for every rollout, which is too often to price each variant of a sweep."""
+        """A budget is checked too often to price each variant of a sweep."""
         for runtime in runtimes:
             _, usages = self._priced_alike.setdefault(repr(runtime.prices), (runtime.prices, []))
             usages.append(runtime.usage)

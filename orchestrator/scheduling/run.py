@@ -43,6 +43,7 @@ class Run:
         )
         self._results.writer.tokens_used = self.progress.tokens_beyond_rows
         self.scheduler = Scheduler(components, source, ledger, self._results.writer, self._stop_runtime)
+        self._budget_checked = False
         spends = self._plays or any(runtime.job.judge_models for runtime in self._runtimes)
         if spends and (job.budget.tokens or job.budget.cost):
             self.scheduler.before_start = self._check_budget
@@ -194,8 +195,12 @@ class Run:
             self._stop_runtime(runtime, reason)
 
     def _check_budget(self) -> None:
-        has_work = any(runtime.queued for runtime in self._runtimes)
-        if has_work and self._reason is None and (spent := self.progress.over_budget()):
+        """Adds up every variant, so the slots that start side by side share one check."""
+        if self._budget_checked or self._reason or not any(runtime.queued for runtime in self._runtimes):
+            return
+        self._budget_checked = True
+        asyncio.get_running_loop().call_soon(setattr, self, "_budget_checked", False)
+        if spent := self.progress.over_budget():
             # What is under way is paid for, so it may take as long as it needs.
             self._reason = spent
             self.scheduler.stop()

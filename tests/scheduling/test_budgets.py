@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import signal
 
 import pytest
@@ -53,3 +54,19 @@ def test_a_cost_budget_stops_on_earlier_tokens_without_a_price(out):
     with pytest.raises(StopRun, match="variant a had no price"):
         run("b", **priced)
     assert run("a", "b", **priced).cost == 4
+
+
+@pytest.mark.parametrize("concurrency", [1, 7, 64])
+async def test_a_sweep_exceeds_its_budget_by_no_more_than_the_rollouts_in_flight(out, concurrency):
+    rng, calls = random.Random(concurrency), []
+
+    async def policy(messages):
+        for _ in range(rng.randrange(4)):
+            await asyncio.sleep(0)
+        calls.append(1)
+        return Reply("1", prompt_tokens=7, completion_tokens=3)
+
+    job = {"sweep": {"max_turns": list(range(1, 21))}, "concurrency": concurrency, "budget": {"tokens": 3000}}
+    with pytest.raises(StopRun, match="the budget is spent"):
+        await Orchestrator(out=out, tasks=sums(50), policy=policy, graders="numeric", **job).run()
+    assert 300 <= len(calls) <= 300 + concurrency
