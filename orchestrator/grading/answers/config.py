@@ -43,9 +43,9 @@ class AnswerSection(GraderSection):
 
     extract: _Pattern | None = None
     """A pattern whose last match holds the answer."""
-    when_cut_off: Literal["grade", "zero"] = "grade"
+    when_cut_off: Literal["auto", "grade", "zero"] = "auto"
 
-    rules_version: ClassVar[int] = 3
+    rules_version: ClassVar[int] = 4
     """Raise it when the same reply may get another score, so that a resumed run does not mix the two."""
 
 

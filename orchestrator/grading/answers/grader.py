@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from orchestrator.grading.answers.config import AnswerSection
+from orchestrator.grading.answers.cut_off import CUT_OFF, why_unread
 from orchestrator.grading.answers.pattern import compile_pattern, last_match
 from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 from orchestrator.grading.answers.references import quote, wrong
 from orchestrator.grading.answers.run_on import without_run_on
 from orchestrator.grading.base import InlineGrader, StagedGrader
-from orchestrator.types import NO_ANSWER, Score, StopReason, Task, Trajectory
+from orchestrator.types import NO_ANSWER, Score, Task, Trajectory
 from orchestrator.util.plugins import Threads
 
 T = TypeVar("T")
 
-_CUT_OFF = (StopReason.LENGTH, StopReason.CONTEXT_OVERFLOW)
 # Enough that one slow search does not hold up the rest, and too few to starve the event loop.
 _THREADS = 2
 _LONGEST_ANSWER = 100
@@ -36,7 +36,7 @@ class AnswerGrader(Generic[T]):
     unfinished = f"{NO_ANSWER}: {UNFINISHED}"
 
     def __init__(self, config: AnswerSection, *, ignore_case: bool = False) -> None:
-        self._zero_when = _CUT_OFF if config.when_cut_off == "zero" else ()
+        self._when_cut_off = config.when_cut_off
         self._extract = compile_pattern(config.extract, ignore_case=ignore_case) if config.extract else None
         self.ignore_case = ignore_case
         self.extracted = self.may_block = self._extract is not None
@@ -58,8 +58,8 @@ class AnswerGrader(Generic[T]):
     def score(self, trajectory: Trajectory) -> Score:
         expected = self.expected(trajectory.task.answer)
         finding: WrongAnswer | str | None
-        if trajectory.stop_reason in self._zero_when:
-            finding = "the reply was cut off"
+        if trajectory.stop_reason in CUT_OFF and (unread := why_unread(trajectory, self._when_cut_off)):
+            finding = unread
         elif (reply := _own_answer(trajectory)) is None:
             finding = self.unfinished
         elif self._extract and not (reply := (last_match(self._extract, reply) or "").strip()):

@@ -50,3 +50,8 @@ def without_reasoning(reply: str) -> str | None:
 
 def has_reasoning_tag(text: str) -> bool:
     return _TAG.search(text) is not None
+
+
+def marks_reasoning(reply: str) -> bool:
+    """Whether the reply itself shows where reasoning begins or ends."""
+    return has_reasoning_tag(reply) or _BARE_FINAL in reply or bool(_BARE_ANALYSIS.match(reply))

@@ -27,7 +27,7 @@ class CodeConfig(GraderSection):
     idle_s: Positive = 6
     """With `cpu_s`, for each case."""
     tolerance: Annotated[float, Field(ge=0), NotBoolean] = 1e-6
-    when_cut_off: Literal["grade", "zero"] = "grade"
+    when_cut_off: Literal["auto", "grade", "zero"] = "auto"
 
     tests: Annotated[list[str], OneOrMany] = Field(default_factory=list)
     entry_point: str | None = None
@@ -41,7 +41,7 @@ class CodeConfig(GraderSection):
     compile_s: Positive = 30
 
     operational = GraderSection.operational | {"solution"}
-    rules_version: ClassVar[int] = 1
+    rules_version: ClassVar[int] = 2
 
     @model_validator(mode="before")
     @classmethod

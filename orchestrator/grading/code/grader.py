@@ -4,6 +4,7 @@ import re
 
 from orchestrator.calls.resources import Resources
 from orchestrator.errors import ConfigError, Fault, plain_text
+from orchestrator.grading.answers.cut_off import why_unread
 from orchestrator.grading.answers.reasoning import UNFINISHED, has_reasoning_tag, without_reasoning
 from orchestrator.grading.base import StagedGrader
 from orchestrator.grading.code.config import CodeConfig
@@ -11,13 +12,12 @@ from orchestrator.grading.code.harness.main import NOT_COMPILED
 from orchestrator.grading.code.harness.tester import BROKEN, PASSED
 from orchestrator.grading.code.layouts import read_problem, reference_solutions
 from orchestrator.grading.code.problems import Case, Problem, bad_tests
-from orchestrator.grading.code.replies import Code, find_code
+from orchestrator.grading.code.replies import Code, find_code, starts_with_code
 from orchestrator.grading.code.runner import HarnessRunner
 from orchestrator.sandbox.manager import Sandboxes
-from orchestrator.types import NO_ANSWER, Score, StopReason, Task, Trajectory
+from orchestrator.types import NO_ANSWER, Score, Task, Trajectory
 from orchestrator.util.plugins import Threads
 
-_CUT_OFF = (StopReason.LENGTH, StopReason.CONTEXT_OVERFLOW)
 _REFERENCES_TRIED = 3
 _QUICK_TO_READ = 50_000
 
@@ -50,8 +50,8 @@ class CodeGrader(StagedGrader):
 
     async def grade(self, trajectory: Trajectory) -> Score:
         reply = trajectory.completion
-        if self._config.when_cut_off == "zero" and trajectory.stop_reason in _CUT_OFF:
-            return _zero("the reply was cut off")
+        if unread := why_unread(trajectory, self._config.when_cut_off, lambda own, _: starts_with_code(own)):
+            return _zero(unread)
         if (visible := without_reasoning(reply)) is None:
             return _zero(f"{NO_ANSWER}: {UNFINISHED}")
         indent = "" if has_reasoning_tag(reply) else reply[: len(reply) - len(reply.lstrip())]

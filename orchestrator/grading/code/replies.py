@@ -69,6 +69,15 @@ def find_code(reply: str, problem: Problem, language: str = "python") -> Code | 
     return Code(readings, problem.prelude, tuple(others), bool(blocks))
 
 
+def starts_with_code(reply: str) -> bool:
+    """With a block, a definition or the indented body of a function. Reasoning starts with prose."""
+    start = reply.lstrip("\r\n")
+    opens = _CODE_START.match(start.lstrip()) or _MARKER.match(start)
+    return (
+        bool(opens) or start.startswith(("  ", "\t")) or start.lstrip().startswith(("```", "~~~", "#include"))
+    )
+
+
 def _has_body(block: str) -> bool:
     return not all(_SIGNATURE.fullmatch(line.strip()) for line in block.split("\n"))
 
