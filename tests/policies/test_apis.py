@@ -29,7 +29,7 @@ LIMIT = {"max_tokens": 64}
 ASK = [{"role": "user", "content": "Add."}]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-REFUSAL = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+REFUSAL = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "Not 7."}]}
 SCHEMA = {"type": "object", "properties": {}}
 
 
@@ -275,7 +275,7 @@ def failed(code):
         ("anthropic", {"content": [], "stop_reason": "tool_use"}, RetryLater, "bad_reply"),
         ("anthropic", {"content": [{"type": "text", "text": [4]}]}, RetryLater, "bad_reply"),
         ("responses", incomplete("content_filter"), Refused, "content_filter"),
-        ("responses", {"output": [REFUSAL]}, Refused, "content_filter"),
+        ("responses", incomplete("content_filter") | {"output": [REFUSAL]}, Refused, "content_filter"),
         ("responses", incomplete("steered"), Refused, "unknown_finish"),
         ("responses", incomplete(None), Refused, "unknown_finish"),
         ("responses", {"status": "cancelled"}, RetryLater, "aborted"),
@@ -301,6 +301,38 @@ async def test_only_the_models_own_reply_is_one(api, change, fault, kind, stream
     with pytest.raises(fault) as raised:
         await call(api, lambda request: sent(api, BODIES[api]("1") | change, request), stream=stream)
     assert kind in (None, raised.value.kind)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("api", "said"),
+    [
+        ("responses", REFUSAL),
+        ("openai", {"content": "", "refusal": "Not 7."}),
+        ("openai", {"content": "It is 7.", "refusal": "Not 7."}),
+        ("openai", {"content": REFUSAL["content"]}),
+    ],
+)
+async def test_a_refusal_scores_0_whatever_its_words_and_goes_back_as_it_came(api, said, stream, out):
+    choice = {"message": said, "finish_reason": "stop"}
+    body = BODIES[api]("") | ({"output": [said]} if api == "responses" else {"choices": [choice]})
+
+    def answer(request):
+        if api == "openai" and stream:
+            return streamed([{"choices": [{"delta": said, "finish_reason": "stop"}]}])
+        return sent(api, body, request)
+
+    tasks = [{"prompt": "Which?", "answer": 7, "follow_ups": ["Please?"]}]
+    async with Server(answer) as server:
+        (rollout,) = await run(out, server, api, {"tasks": tasks}, stream=stream)
+    assert (rollout.reward, rollout.trajectory.completion) == (0, "")
+    assert rollout.trajectory.turns[-1].reasoning.endswith("Refusal: Not 7.")
+    returned = server.bodies[-1]["input" if api == "responses" else "messages"][1]
+    assert (
+        said["refusal"] == returned["refusal"]
+        if "refusal" in said
+        else said["content"] == returned["content"]
+    )
 
 
 @every_api

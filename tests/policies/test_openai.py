@@ -60,7 +60,7 @@ async def test_the_default_key_may_be_unset_but_a_named_one_may_not(play, monkey
     ("response", "text", "reasoning", "stop"),
     [
         (lambda: completion(None, usage={"completion_tokens": 1}), "", None, "done"),
-        (lambda: completion(None, refusal="I cannot."), "I cannot.", None, "done"),
+        (lambda: completion(None, refusal="I cannot."), "", "Refusal: I cannot.", "done"),
         (lambda: completion(None, "length", reasoning="It is 1"), "", "It is 1", "length"),
         (lambda: completion("2", reasoning_content="It is 1"), "2", "It is 1", "done"),
         (lambda: completion([{"type": "text", "text": "2"}]), "2", None, "done"),

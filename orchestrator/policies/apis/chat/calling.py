@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Mapping
 from typing import Any
 
 from orchestrator.policies import finish_reasons
-from orchestrator.policies.apis.base import Api, Json, add_shares, check_silence, count
+from orchestrator.policies.apis.base import Api, Json, add_shares, check_silence, count, withhold_refusal
 from orchestrator.policies.apis.chat.stream import read_stream
 from orchestrator.policies.apis.content import is_json_object
 from orchestrator.policies.base import ReplyWithOpaque, Tools
@@ -15,7 +15,7 @@ _NOT_OPAQUE = frozenset(
     ("role", "content", "tool_calls", "function_call", "refusal", "annotations", "audio", "index", "channel")
 )
 _PLAIN_USAGE = frozenset(("prompt_tokens", "completion_tokens", "total_tokens"))
-_TEXT_PARTS = ("text", "output_text", "refusal")
+_TEXT_PARTS = ("text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
@@ -52,34 +52,42 @@ def parse(completion: dict[str, Any]) -> Reply:
     message = choice["message"]
     opaque = {key: value for key, value in message.items() if key not in _NOT_OPAQUE and value is not None}
     reasoning = message.get("reasoning_content") or message.get("reasoning")
+    if refusal := message.get("refusal"):
+        opaque["refusal"] = refusal
     if not isinstance(text := message.get("content"), str):
-        text, thoughts = _read_parts(text)
-        if thoughts is not None:
+        text, thoughts, refused = _read_parts(text)
+        if thoughts is not None or refused:
             reasoning, opaque["content"] = reasoning or thoughts, message["content"]
+            refusal = refusal or refused
     reply = ReplyWithOpaque(opaque=opaque) if opaque else Reply()
-    reply.text, reply.stop = text or str(message.get("refusal") or ""), stop
+    reply.text, reply.stop = text, stop
     reply.reasoning = reasoning if reasoning and isinstance(reasoning, str) else None
     written = _add_usage(reply, completion.get("usage") or {})
     if calls := message.get("tool_calls"):
         reply.tool_calls = [dict(call) for call in calls]
-    check_silence(reply, finish, written)
+    if refusal:
+        withhold_refusal(reply, refusal)
+    else:
+        check_silence(reply, finish, written)
     return reply
 
 
-def _read_parts(content: Any) -> tuple[str, str | None]:
-    """The text, and the reasoning if any part holds some."""
+def _read_parts(content: Any) -> tuple[str, str | None, str]:
+    """The text, the reasoning if any part holds some, and the words of a refusal."""
     if not isinstance(content, list | None):
         raise TypeError(f"its content is of type {type(content).__name__}")
-    texts, thoughts = [], []
+    texts, thoughts, refusals = [], [], []
     for part in content or ():
         kind = part.get("type", "text")
         if kind in _REASONING_PARTS or part.get("thought"):
             thoughts.append(text_of({"content": part.get(kind) or part.get("text") or part.get("summary")}))
         elif kind in _TEXT_PARTS:
-            texts.append(part["refusal" if kind == "refusal" else "text"])
+            texts.append(part["text"])
+        elif kind == "refusal":
+            refusals.append(part["refusal"])
         elif kind != "reference":  # a citation
             raise ValueError(f"its content has a part of type {kind!r:.100}")
-    return "".join(texts), "".join(thoughts) if thoughts else None
+    return "".join(texts), "".join(thoughts) if thoughts else None, "".join(refusals)
 
 
 def _add_usage(reply: Reply, usage: Json) -> int | None:
