@@ -16,6 +16,9 @@ from orchestrator.types import Message, Reply, Score, Trajectory
 class OwnQuestion:
     """Sends the prompt as it is written. Every match of the pattern must give the same verdict: otherwise
     one may be a quotation of the graded text, or a thought that the judge went on to drop.
+
+    A verdict that the graded text holds too may be only repeated. The judge is then asked again, with that
+    text broken by a space.
     """
 
     def __init__(self, config: JudgeConfig, trajectory: Trajectory, answers: tuple[str, str] | None) -> None:
@@ -27,8 +30,8 @@ class OwnQuestion:
             names["answer_a"], names["answer_b"] = answers
         else:
             names["completion"] = as_answer(trajectory.completion)
-        self._prompt = render_rubric(config.prompt or "", trajectory.task, "prompt", **names)
-        self._system = config.system and render_rubric(config.system, trajectory.task, "system", **names)
+        self._task, self._graded = trajectory.task, names
+        self._render()
 
     def messages(self, complaint: str | None = None) -> list[Message]:
         again = f"\n\nAn earlier reply could not be used: {complaint}." if complaint else ""
@@ -38,14 +41,33 @@ class OwnQuestion:
     async def read(self, reply: Reply) -> Score:
         text = verdict_text(reply)
         stated = await asyncio.to_thread(self._matches, text)  # a user's pattern may be slow
-        values = {self._value(words) for words in stated}
+        self._refuse_repeats(stated)
+        values = {self._value(words) for _, words in stated}
         return Score(only(values, "it had no verdict in the form that was asked for"), note=text.strip())
 
-    def _matches(self, text: str) -> list[str]:
+    def _render(self) -> None:
+        config, names = self._config, self._graded
+        self._prompt = render_rubric(config.prompt or "", self._task, "prompt", **names)
+        self._system = config.system and render_rubric(config.system, self._task, "system", **names)
+
+    def _refuse_repeats(self, stated: list[tuple[str, str]]) -> None:
+        # Without a mark before it, as in "[[A]]", a verdict is an ordinary word that must stay as it is.
+        marked = dict.fromkeys(whole for whole, words in stated if not whole.startswith(words.strip()))
+        graded, before = self._graded, (self._prompt, self._system)
+        for whole in marked:
+            graded = {name: text.replace(whole, f"{whole[0]} {whole[1:]}") for name, text in graded.items()}
+        if graded != self._graded:
+            self._graded = graded
+            self._render()
+        if (self._prompt, self._system) != before:
+            raise Refused("it may have repeated a verdict from the text that it grades", kind="bad_verdict")
+
+    def _matches(self, text: str) -> list[tuple[str, str]]:
+        """Each whole match, with its verdict."""
         pattern = compile_pattern(self._config.verdict or "", ignore_case=False)
         try:
             matches = pattern.finditer(text.strip(), timeout=TIMEOUT_S, concurrent=True)
-            return [match[pattern.groups] or "" for match in matches]
+            return [(match[0].strip(), match[pattern.groups] or "") for match in matches]
         except TimeoutError:
             problem = f"the pattern took more than {TIMEOUT_S:g} s; simplify `verdict`"
             raise Fault(problem, kind="timeout") from None
