@@ -85,6 +85,11 @@ class GraderSection(PluginSection):
         return False
 
     @property
+    def answer_columns(self) -> list[str]:
+        """The columns that would give the answer away, besides the task's own. No command is given them."""
+        return []
+
+    @property
     def judge_model(self) -> str | None:
         """The name in `prices` of the model that it calls."""
         return None

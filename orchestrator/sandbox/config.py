@@ -1,12 +1,15 @@
 """The `sandbox` key of a grader or an environment."""
 
+import hashlib
 import posixpath
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, SerializeAsAny
 
 from orchestrator.sandbox.base import Backend, Spec
+from orchestrator.sandbox.environment import NAMED_LIKE_A_SECRET
 from orchestrator.sections.base import Count, OneOrMany, Positive, RelativePath, Section, Target, Variable
 from orchestrator.sections.registry import by_type
 from orchestrator.util import plugins
@@ -39,12 +42,25 @@ class SandboxSection(Section):
         return Spec(**{key: getattr(self, key) for key in shared})
 
     def identity(self) -> dict[str, Any]:
-        """Folders count by name alone, so that a job's folder can move."""
+        """Folders count by name alone, so that a job's folder can move. Reports show these settings."""
         settings = super().identity()
         for key in settings.keys() & {"read_only", "root"}:
             paths = settings[key] if key == "read_only" else [settings[key]]
             settings[key] = [Path(path).name for path in paths]
+        for name in filter(NAMED_LIKE_A_SECRET.search, self.env):
+            settings["env"][name] = f"sha256 {hashlib.sha256(self.env[name].encode()).hexdigest()[:8]}"
         return settings
+
+    def refuse_task_files(self, job: Any, also_shown: Iterable[Path] = ()) -> None:
+        """A folder is shown whole, so the model could read every answer."""
+        given = job.tasks.path or []
+        for shown in (*self.read_only, *also_shown):
+            for path in given if isinstance(given, list | tuple) else [given]:
+                if Path(path).resolve().is_relative_to(shown.resolve()):
+                    raise ValueError(
+                        f"the sandbox is shown {shown}, and so would show the model the task file {path}. "
+                        "Name a folder that does not hold it, or single files."
+                    )
 
     def build(self) -> Backend:
         raise NotImplementedError

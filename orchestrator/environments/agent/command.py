@@ -72,7 +72,7 @@ class CommandAgent:
     def _command(self, task: Task, model: Model, scratch: Path) -> Command:
         config, own = self._config, scratch / "attempt"
         (own / "work").mkdir(parents=True)
-        for name, content in given_files(task, config.answer_column).items():
+        for name, content in given_files(task, config.answer_column, *config.graders_columns).items():
             (own / name).write_bytes(content)
         folder = str(config.folder or own / "work")
         env = variables.inherited(self._secrets) | self._env | {"PWD": folder}
@@ -81,8 +81,8 @@ class CommandAgent:
         return Command(config.words, folder, env, sigterm_s=_SIGTERM_S, clean_up=remove)
 
 
-def given_files(task: Task, answer_column: str | None) -> dict[str, bytes]:
-    answers = [answer_column, *task.context.get(ANSWER_COLUMNS, ())]
+def given_files(task: Task, *answer_columns: str | None) -> dict[str, bytes]:
+    answers = [*answer_columns, *task.context.get(ANSWER_COLUMNS, ())]
     row = functools.reduce(without_column, answers, task.row)
     return {"task.json": codec.dumps(row), "messages.json": codec.dumps(task.messages)}
 

@@ -30,6 +30,7 @@ class AgentConfig(WorkspaceSection, CommandSection):
     opens_sockets = True
 
     _answer_column: str | None = None
+    _graders_columns: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
@@ -67,6 +68,7 @@ class AgentConfig(WorkspaceSection, CommandSection):
             )
             raise bad_keys({"graders": problem})
         self._answer_column = job.tasks.answer  # noted here, since workers are not sent the `tasks` section
+        self._graders_columns = tuple(name for grader in job.all_graders for name in grader.answer_columns)
 
     def secret_variables(self) -> list[str]:
         return [name for name, value in self.env.items() if value is None]
@@ -84,6 +86,10 @@ class AgentConfig(WorkspaceSection, CommandSection):
     @property
     def answer_column(self) -> str | None:
         return self._answer_column
+
+    @property
+    def graders_columns(self) -> tuple[str, ...]:
+        return self._graders_columns
 
     def build(self, resources: Resources) -> Environment:
         if self.sandbox:

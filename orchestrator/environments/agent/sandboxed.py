@@ -48,11 +48,12 @@ class SandboxedCommand:
         secrets: Secrets,
         *,
         result_file: bool = False,
+        graders_columns: Sequence[str] = (),
     ) -> None:
         self._result_file = result_file
         self._words = words
         self._env = env
-        self._answer_column = answer_column
+        self._answer_columns = (answer_column, *graders_columns)
         self._secrets = secrets
 
     async def check(self, sandbox: Sandbox) -> None:
@@ -70,7 +71,7 @@ class SandboxedCommand:
         # Outside the workspace, which is the task's. The back end `none` has no other folder of its own.
         own = "/tmp" if sandbox.workdir == sandbox.spec.workdir else sandbox.workdir
         own += f"/.rollout-{secrets.token_hex(4)}"
-        for name, content in given_files(task, self._answer_column).items():
+        for name, content in given_files(task, *self._answer_columns).items():
             await sandbox.put(f"{own}/{name}", content)
         env = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **self._env}
         result_file = f"{own}/result.json" if self._result_file else None
@@ -105,7 +106,12 @@ class SandboxedAgentEnvironment:
     def __init__(self, config: AgentConfig, resources: Resources) -> None:
         env = variables.given(config.env, resources.secrets)
         self._command = SandboxedCommand(
-            config.words, env, config.answer_column, resources.secrets, result_file=config.result_file
+            config.words,
+            env,
+            config.answer_column,
+            resources.secrets,
+            result_file=config.result_file,
+            graders_columns=config.graders_columns,
         )
         self._timeout_s = config.timeout_s
         self._workspaces = Workspaces(config, resources, "agent")

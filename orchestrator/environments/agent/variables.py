@@ -1,15 +1,14 @@
 """The environment variables that an agent starts with. It may run the model's commands, `env` among them."""
 
 import os
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from orchestrator.sandbox.environment import NAMED_LIKE_A_SECRET
 from orchestrator.sections.base import bad_keys
 from orchestrator.types import Model
 from orchestrator.util.secrets import Secrets
 
-_CREDENTIAL = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(AUTH|PASS|PAT))S?(_|$)")
 _LOOPBACK = "127.0.0.1,localhost"
 
 
@@ -53,7 +52,7 @@ def inherited(secrets: Secrets) -> dict[str, str]:
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not (name in withheld or _CREDENTIAL.search(name)) and secrets.mask(value) == value
+        if not (name in withheld or NAMED_LIKE_A_SECRET.search(name)) and secrets.mask(value) == value
     }
     # The Agents SDK would upload every conversation to OpenAI, whatever its base URL is.
     return {"OPENAI_AGENTS_DISABLE_TRACING": "1", **kept, **no_proxy()}

@@ -75,15 +75,8 @@ class WorkspaceSection(EnvironmentSection):
 
     def check_job(self, job: Any, *, swept: bool) -> None:
         self._workers = getattr(job.executor, "workers", 1)
-        # A folder is shown whole, so the model could read every answer.
-        for shown in (*self.sandbox.read_only, *self.named_paths) if self.sandbox else ():
-            given = job.tasks.path or []
-            for path in given if isinstance(given, list | tuple) else [given]:
-                if Path(path).resolve().is_relative_to(shown.resolve()):
-                    raise ValueError(
-                        f"the sandbox is shown {shown}, and so would show the model the task file {path}. "
-                        "Name a folder that does not hold it, or single files."
-                    )
+        if self.sandbox:
+            self.sandbox.refuse_task_files(job, self.named_paths)
 
     def check_task(self, task: Task) -> str | None:
         from orchestrator.environments.workspace.files import files_of

@@ -63,6 +63,15 @@ class CodeConfig(GraderSection):
         settings = super().identity()
         return settings | ({"sandbox": self.sandbox.identity()} if "sandbox" in settings else {})
 
+    @property
+    def answer_columns(self) -> list[str]:
+        from orchestrator.grading.code.layouts import hidden_columns
+
+        return hidden_columns(self)
+
+    def check_job(self, job: Any, *, swept: bool) -> None:
+        self.sandbox.refuse_task_files(job)
+
     def check_task(self, task: Task) -> str | None:
         from orchestrator.grading.code.layouts import read_problem
 

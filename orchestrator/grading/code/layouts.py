@@ -55,6 +55,13 @@ def reference_solutions(row: Row, config: CodeConfig) -> list[str]:
     ]
 
 
+def hidden_columns(config: CodeConfig) -> list[str]:
+    """Those that may hold the tests or a solution, except for tests that are meant to be seen."""
+    tests = config.tests or [name for own in _TEST_COLUMNS for name in own]
+    solutions = [config.solution] if config.solution else _SOLUTION_COLUMNS
+    return [name for name in (*tests, *solutions) if name != "public_test_cases"]
+
+
 def _problem(parts: list[Any], row: Row, config: CodeConfig) -> Problem:
     function = _first(row, [config.entry_point] if config.entry_point else _FUNCTION_COLUMNS)
     tests = [test for part in parts for test in (part if isinstance(part, list) else [part]) if test]

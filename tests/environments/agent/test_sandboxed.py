@@ -22,6 +22,13 @@ class TestUnconfined(SandboxedAgentContract):
         assert not left.exists()
         assert not list(Path("/tmp").glob(f"{ours.rpartition('-')[0]}-*.sock"))
 
+    @pytest.mark.parametrize("sandbox", ["none", None])
+    async def test_the_row_lacks_the_code_graders_tests_and_solution(self, play, sandbox):
+        row = {"prompt": "?", "level": 2, "Test_List": ["assert f() == 1"], "solution": "def f(): return 1"}
+        job = {"tasks": [row], "graders": [{"type": "code", "sandbox": "none"}]}
+        script = "ask('one'); print(*sorted(json.load(open(os.environ['ROLLOUT_TASK_FILE']))))"
+        assert (await play(script, job, sandbox=sandbox)).trajectory.completion == "level prompt"
+
     @pytest.mark.parametrize(
         ("keys", "words"),
         [

@@ -49,6 +49,19 @@ async def test_the_pages_other_examples(tmp_path, monkeypatch):
     await expect(STDIN, {"undef $/; ($a, $b) = split ' ', <>; print $a + $b": None}, **perl)
 
 
+def test_the_sandbox_shows_no_task_file_and_the_run_stores_no_credential(rollout, tmp_path):  # noqa: F811
+    (data := tmp_path / "data").mkdir()
+    (data / "tasks.jsonl").write_text('{"prompt": "def f(): return 1", "test_list": ["assert f() == 1"]}')
+    sandbox = {"type": "none", "env": {"GAME_TOKEN": "made-up-value", "LEVEL": "hard-level"}}
+    job = {"tasks": "data/tasks.jsonl", "policy": {"type": "recorded", "column": "prompt"}}
+    (tmp_path / "job.yaml").write_text(yaml.dump(job | {"graders": [{"type": "code", "sandbox": sandbox}]}))
+    refused = rollout("run", "job.yaml", "--set", "graders.0.sandbox.read_only=data", status=2)
+    assert "would show the model the task file" in " ".join(refused.stderr.split())
+    rollout("run", "job.yaml", "--out", "run")
+    stored = b"".join(file.read_bytes() for file in (tmp_path / "run").iterdir())
+    assert b"hard-level" in stored and b"made-up-value" not in stored
+
+
 def test_every_key_is_documented():
     def listed(page):
         return set(re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs" / page).read_text(encoding="utf-8")))
