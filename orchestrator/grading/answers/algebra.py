@@ -1,7 +1,7 @@
 """Decides whether two formulas are equal, with math-verify and with guards for what it gets wrong.
 
 Left to itself, it rounds tiny numbers to zero, reads a time of day as a division and `1e-7` as e - 7, drops
-`\\pm`, takes a last variable for a unit, and may compare only the last item of a list.
+`\\pm` and a number's base, takes a last variable for a unit, and may compare only the last item of a list.
 """
 
 import dataclasses
@@ -35,6 +35,7 @@ _REWRITES = [
         (r"(?<=\d),\\! *(?=\d{3}(?!\d))", ""),  # MATH's mark for thousands, which no list has
         (r"\\(?:left|right)(?![a-z])|\\displaystyle|\\!|\\?\$", ""),
         (r"(?<=\d)(?:\{,\}|\\[, ]| )(?=\d{3}(?!\d))", ""),
+        (rf"(?<=\d){_TEXT}\{{[eE]\}}(?=\d)", "e"),
         (r"(?<![\w.])(\d*\.?\d+)[eE]([-+]?\d{1,3})(?![\w.])", r"\1 \\times 10^{\2}"),
         (rf"(?:,{_GAP}*)?(?:{_TEXT}\{{[\s,]*{_JOINER}\s*\}}|(?<!\\){_JOINER})", ","),
         (r"\\[lc]dots|\.\.\.|…", r"\\dots"),
@@ -68,6 +69,7 @@ _NAMED = re.compile(r"(\\?[A-Za-z]+(?:_\w|_\{[^{}]*\})?(?:\([a-z]\))?)\s*(?:=|\\
 _NOT_A_CHAIN = re.compile(
     rf"{_TEXT}|[%°,;:<>!]|\\(?:circ|p?mod|begin|sum|prod|[lg]eq?|neq?|implies|[Rr]ightarrow)(?![a-z])"
 )
+_IN_A_BASE = re.compile(r"-?\d[\dA-F.]*_\{?(\d+)\}?")
 _DECIMAL_COMMA = re.compile(r"-?\d+(?:,|\{,\})\d{1,2}")
 _DEPTH = dict.fromkeys((*"([{", r"\begin", r"\langle"), 1) | dict.fromkeys((*")]}", r"\end", r"\rangle"), -1)
 _ROUNDING = sympy.Rational(1, 10**5)
@@ -170,6 +172,8 @@ def _equal_items(reference: str, found: str, ratios: bool) -> bool:
         found = other[2]
     if not ratios and (time := _clock(reference)):
         return time in _clock(found, loosely=True).split()
+    if (own := _IN_A_BASE.fullmatch(reference)) and (to := _IN_A_BASE.fullmatch(found)) and own[1] != to[1]:
+        return False
     if (number := _number(reference)) and (other_number := _number(_BARE_UNIT.sub("", found))):
         return same(number, other_number)
     return _equal_expressions(_without_unit(reference), _without_unit(found))

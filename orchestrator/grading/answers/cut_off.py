@@ -49,4 +49,4 @@ def why_unread(
         return None
     if marks_reasoning(reply) or is_answer(reply, trajectory.task):
         return None
-    return "the reply was cut off, and may be only reasoning. If the model has none, set when_cut_off: grade"
+    return "the reply was cut off, and may be only reasoning (`when_cut_off: grade` would read it)"

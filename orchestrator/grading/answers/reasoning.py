@@ -2,13 +2,14 @@
 
 import re
 
-_NAMES = "think|thinking|thought|reasoning|scratchpad|seed:think|mm:think"
+_NAMES = "think|thinking|thought|reasoning|scratchpad|seed:think|mm:think|longcat_think"
 _PAIRS = {
     **{f"<{name}>": f"</{name}>" for name in _NAMES.split("|")},
     "[think]": "[/think]",
     "◁think▷": "◁/think▷",
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|start_thinking|>": "<|end_thinking|>",
+    "<|inner_prefix|>": "<|inner_suffix|>",
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }

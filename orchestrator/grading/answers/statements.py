@@ -65,6 +65,7 @@ _FOREIGN_LINK = re.compile(
 _HEADING = re.compile(r"(?:\A|\n)[#* ]*(?:final )?\Z", re.IGNORECASE)
 _QUALIFIER = regex.compile(  # matched backwards from the marker
     r"(?r)\b(?:(?:if|whether|unless|suppose|assume|assuming)(?: that)? (?:the|my|our)|wrong|incorrect"
+    r"|(?<!\bi )(?:might|may) (?:say|think|guess|expect)(?: that)? the"
     r"|previous|earlier|falsche|mauvaise|неверный"
     r"|(?P<alternative>or(?: maybe| perhaps| else)? the|oder die|ou la))(?: final| correct)? "
     r"|如果|假设|错误的?"
