@@ -2,13 +2,14 @@
 
 import re
 
-_NAMES = "think|thinking|thought|reasoning|scratchpad|seed:think|mm:think"
+_NAMES = "think|thinking|thought|reasoning|scratchpad|seed:think|mm:think|longcat_think"
 _PAIRS = {
     **{f"<{name}>": f"</{name}>" for name in _NAMES.split("|")},
     "[think]": "[/think]",
     "◁think▷": "◁/think▷",
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|start_thinking|>": "<|end_thinking|>",
+    "<|inner_prefix|>": "<|inner_suffix|>",
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
@@ -50,3 +51,8 @@ def without_reasoning(reply: str) -> str | None:
 
 def has_reasoning_tag(text: str) -> bool:
     return _TAG.search(text) is not None
+
+
+def marks_reasoning(reply: str) -> bool:
+    """Whether the reply itself shows where reasoning begins or ends."""
+    return has_reasoning_tag(reply) or _BARE_FINAL in reply or bool(_BARE_ANALYSIS.match(reply))

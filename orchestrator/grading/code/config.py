@@ -27,7 +27,7 @@ class CodeConfig(GraderSection):
     idle_s: Positive = 6
     """With `cpu_s`, for each case."""
     tolerance: Annotated[float, Field(ge=0), NotBoolean] = 1e-6
-    when_cut_off: Literal["grade", "zero"] = "grade"
+    when_cut_off: Literal["auto", "grade", "zero"] = "auto"
 
     tests: Annotated[list[str], OneOrMany] = Field(default_factory=list)
     entry_point: str | None = None
@@ -41,7 +41,7 @@ class CodeConfig(GraderSection):
     compile_s: Positive = 30
 
     operational = GraderSection.operational | {"solution"}
-    rules_version: ClassVar[int] = 1
+    rules_version: ClassVar[int] = 2
 
     @model_validator(mode="before")
     @classmethod
@@ -62,6 +62,15 @@ class CodeConfig(GraderSection):
     def identity(self) -> dict[str, Any]:
         settings = super().identity()
         return settings | ({"sandbox": self.sandbox.identity()} if "sandbox" in settings else {})
+
+    @property
+    def answer_columns(self) -> list[str]:
+        from orchestrator.grading.code.layouts import hidden_columns
+
+        return hidden_columns(self)
+
+    def check_job(self, job: Any, *, swept: bool) -> None:
+        self.sandbox.refuse_task_files(job)
 
     def check_task(self, task: Task) -> str | None:
         from orchestrator.grading.code.layouts import read_problem
