@@ -12,11 +12,12 @@ import sys
 from typing import Any
 
 from orchestrator.errors import Refused
+from orchestrator.grading.answers.cut_off import why_unread
 from orchestrator.grading.answers.pattern import compile_pattern, last_match
 from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 from orchestrator.grading.answers.references import quote
 from orchestrator.tasks.catalogues.reasoning_gym import RECIPE, create, entry_at
-from orchestrator.types import NO_ANSWER, Score, StopReason, Trajectory
+from orchestrator.types import NO_ANSWER, Score, Trajectory
 from orchestrator.util import codec
 
 _FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|Abs|abs"
@@ -32,13 +33,13 @@ class Scorer:
 
     def __init__(self, extract: str | None, when_cut_off: str, part_credit: bool) -> None:
         self._extract = compile_pattern(extract, ignore_case=False) if extract else None
-        self._zero_when = (StopReason.LENGTH, StopReason.CONTEXT_OVERFLOW) if when_cut_off == "zero" else ()
+        self._when_cut_off = when_cut_off
         self._part_credit = part_credit
         _puzzles(b'{"name": "leg_counting", "args": {}, "seed": 0, "size": 1}')  # the import takes seconds
 
     def __call__(self, trajectory: Trajectory) -> Score:
-        if trajectory.stop_reason in self._zero_when:
-            return _scored(0, "the reply was cut off")
+        if unread := why_unread(trajectory, self._when_cut_off):
+            return _scored(0, unread)
         if (reply := without_reasoning(trajectory.completion)) is None:
             return _scored(0, f"{NO_ANSWER}: {UNFINISHED}")
         if not (answer := self._stated(reply).strip()):
