@@ -275,7 +275,7 @@ def failed(code):
         ("anthropic", {"content": [], "stop_reason": "tool_use"}, RetryLater, "bad_reply"),
         ("anthropic", {"content": [{"type": "text", "text": [4]}]}, RetryLater, "bad_reply"),
         ("responses", incomplete("content_filter"), Refused, "content_filter"),
-        ("responses", incomplete("content_filter") | {"output": [REFUSAL]}, Refused, "content_filter"),
+        ("responses", {"output": [REFUSAL]}, Refused, "content_filter"),
         ("responses", incomplete("steered"), Refused, "unknown_finish"),
         ("responses", incomplete(None), Refused, "unknown_finish"),
         ("responses", {"status": "cancelled"}, RetryLater, "aborted"),
@@ -305,29 +305,27 @@ async def test_only_the_models_own_reply_is_one(api, change, fault, kind, stream
 
 @both_ways
 @pytest.mark.parametrize(
-    ("api", "said"),
+    "said",
     [
-        ("responses", REFUSAL),
-        ("openai", {"content": "", "refusal": "Not 7."}),
-        ("openai", {"content": "It is 7.", "refusal": "Not 7."}),
-        ("openai", {"content": REFUSAL["content"]}),
+        {"content": "", "refusal": "Not 7."},
+        {"content": "It is 7.", "refusal": "Not 7."},
+        {"content": REFUSAL["content"]},
     ],
 )
-async def test_a_refusal_scores_0_whatever_its_words_and_goes_back_as_it_came(api, said, stream, out):
-    choice = {"message": said, "finish_reason": "stop"}
-    body = BODIES[api]("") | ({"output": [said]} if api == "responses" else {"choices": [choice]})
+async def test_a_chat_refusal_scores_0_whatever_its_words_and_goes_back_as_it_came(said, stream, out):
+    body = BODIES["openai"]("") | {"choices": [{"message": said, "finish_reason": "stop"}]}
 
     def answer(request):
-        if api == "openai" and stream:
+        if stream:
             return streamed([{"choices": [{"delta": said, "finish_reason": "stop"}]}])
-        return sent(api, body, request)
+        return sent("openai", body, request)
 
     tasks = [{"prompt": "Which?", "answer": 7, "follow_ups": ["Please?"]}]
     async with Server(answer) as server:
-        (rollout,) = await run(out, server, api, {"tasks": tasks}, stream=stream)
+        (rollout,) = await run(out, server, "openai", {"tasks": tasks}, stream=stream)
     assert (rollout.reward, rollout.trajectory.completion) == (0, "")
     assert rollout.trajectory.turns[-1].reasoning.endswith("Refusal: Not 7.")
-    returned = server.bodies[-1]["input" if api == "responses" else "messages"][1]
+    returned = server.bodies[-1]["messages"][1]
     assert (
         said["refusal"] == returned["refusal"]
         if "refusal" in said

@@ -197,15 +197,6 @@ def openai_error_in(completion: Json) -> Json | None:
     return completion if any(completion.get(key) for key in _FLAT_ERRORS) else None
 
 
-def withhold_refusal(reply: Reply, words: str) -> None:
-    """A refusal is graded as a reply with no text, since its words may hold an answer by chance.
-
-    They are kept with the reasoning, which is stored and never graded.
-    """
-    reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, reply.text, f"Refusal: {words}")))
-    reply.text = ""
-
-
 def check_silence(reply: Reply, finish: str | None, tokens: int | None) -> None:
     """A model may say nothing, but so does a server on which no model ran."""
     if reply.tool_calls or (reply.text and not reply.text.isspace()):

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Mapping
 from typing import Any
 
 from orchestrator.policies import finish_reasons
-from orchestrator.policies.apis.base import Api, Json, add_shares, check_silence, count, withhold_refusal
+from orchestrator.policies.apis.base import Api, Json, add_shares, check_silence, count
 from orchestrator.policies.apis.chat.stream import read_stream
 from orchestrator.policies.apis.content import is_json_object
 from orchestrator.policies.base import ReplyWithOpaque, Tools
@@ -66,10 +66,19 @@ def parse(completion: dict[str, Any]) -> Reply:
     if calls := message.get("tool_calls"):
         reply.tool_calls = [dict(call) for call in calls]
     if refusal:
-        withhold_refusal(reply, refusal)
+        _withhold_refusal(reply, refusal)
     else:
         check_silence(reply, finish, written)
     return reply
+
+
+def _withhold_refusal(reply: Reply, words: str) -> None:
+    """A refusal is graded as a reply with no text, since its words may hold an answer by chance.
+
+    They are kept with the reasoning, which is stored and never graded.
+    """
+    reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, reply.text, f"Refusal: {words}")))
+    reply.text = ""
 
 
 def _read_parts(content: Any) -> tuple[str, str | None, str]:

@@ -6,10 +6,10 @@ Nothing is stored on the server: each request holds the whole history.
 import re
 from collections.abc import AsyncIterable, Mapping
 
-from orchestrator.errors import RetryLater
+from orchestrator.errors import Refused, RetryLater
 from orchestrator.policies import finish_reasons
 from orchestrator.policies.apis import sse
-from orchestrator.policies.apis.base import Api, Json, add_shares, check_silence, count, withhold_refusal
+from orchestrator.policies.apis.base import Api, Json, add_shares, check_silence, count
 from orchestrator.policies.apis.content import cannot_send, is_json_object, parts_of, schema_of, tool_call
 from orchestrator.policies.apis.responses.parts import to_input
 from orchestrator.policies.base import ReplyWithOpaque, Tools
@@ -93,9 +93,12 @@ class ResponsesApi(Api):
         if not isinstance(items := answer["output"], list):
             raise TypeError(f"its output is of type {type(items).__name__}")
         said = [item for item in items if item["type"] == "message"]
-        refusal = "".join(p["refusal"] for item in said for p in _parts(item) if p.get("type") == "refusal")
+        if refusals := [
+            part["refusal"] for item in said for part in _parts(item) if part.get("type") == "refusal"
+        ]:
+            raise Refused(f"the server refused to answer: {str(refusals[0])[:200]}", kind="content_filter")
         plain = all(item["type"] in ("message", "function_call") and not item.get("phase") for item in items)
-        reply = Reply() if plain and not refusal else ReplyWithOpaque(opaque={"output": _returnable(items)})
+        reply = Reply() if plain else ReplyWithOpaque(opaque={"output": _returnable(items)})
         final = [item for item in said if item.get("phase") == "final_answer"] or said
         thoughts = [_reasoning(item) for item in items if item["type"] == "reasoning"]
         thoughts += [_text(item) for item in said if item not in final]
@@ -112,8 +115,6 @@ class ResponsesApi(Api):
         at_limit = isinstance(limit, int) and 0 < limit <= reply.completion_tokens
         cut_off = at_limit or any(item.get("status") == "incomplete" for item in items)
         reply.stop = StopReason.LENGTH if cut_off else stop
-        if refusal:
-            withhold_refusal(reply, refusal)
         check_silence(reply, finish, written)
         return reply
 
@@ -173,7 +174,7 @@ def _parts(message: Json) -> list[Json]:
 
 
 def _text(message: Json) -> str:
-    return "".join(part["text"] for part in _parts(message) if part.get("type") != "refusal")
+    return "".join(part["text"] for part in _parts(message))
 
 
 def _reasoning(item: Json) -> str:
