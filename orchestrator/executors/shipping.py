@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.config.job import JobConfig
-from orchestrator.environments.workspace.config import JobFolder
 from orchestrator.errors import ConfigError, describe
-from orchestrator.sections.base import JobFile, PluginSection
+from orchestrator.sections.base import JobFile, JobFolder, PluginSection
 from orchestrator.tasks.config import TasksConfig
 from orchestrator.util import plugins
 

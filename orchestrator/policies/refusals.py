@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from orchestrator.errors import Fault, Refused, StopRun
-from orchestrator.util import net
+from orchestrator.util import lazy, net
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
     """A space stands for whatever joins words in a sentence or in a code: a space, `_`, `-` or nothing."""
-    return re.compile("|".join(patterns).replace(" ", "[ _-]?"), re.IGNORECASE)
+    return lazy.pattern("|".join(patterns).replace(" ", "[ _-]?"), re.IGNORECASE)
 
 
 _OVERFLOW = _any_of(

@@ -91,6 +91,10 @@ class JobFile(str):
     """The absolute path of a file or folder that a worker on another machine needs a copy of."""
 
 
+class JobFolder(JobFile):
+    """A folder of data, of which a worker on another machine needs even the hidden files."""
+
+
 def bad_keys(problems: dict[Any, str]) -> PydanticCustomError:
     """An error that is reported at each key's own line."""
     return PydanticCustomError("bad_keys", "{problems}", {"problems": problems})

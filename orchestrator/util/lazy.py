@@ -1,8 +1,9 @@
-"""Names and optional packages that are imported on first use, so that start-up stays quick."""
+"""Names, optional packages and patterns that are loaded on first use, so that start-up stays quick."""
 
 import importlib.util
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from orchestrator.errors import ConfigError
 
@@ -24,3 +25,17 @@ def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
         return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
 
     return find
+
+
+def pattern(source: str, flags: int = 0) -> re.Pattern[str]:
+    """As `re.compile`, but at its first use. Few runs need every rule for answers and for servers' errors."""
+    return cast(re.Pattern[str], _Pattern(source, flags))
+
+
+class _Pattern:
+    def __init__(self, source: str, flags: int) -> None:
+        self.pattern, self._flags = source, flags
+
+    def __getattr__(self, name: str) -> Any:
+        value = self.__dict__[name] = getattr(re.compile(self.pattern, self._flags), name)
+        return value

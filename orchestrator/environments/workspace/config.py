@@ -7,13 +7,9 @@ from pydantic import Field, model_validator
 
 from orchestrator.environments.base import EnvironmentSection
 from orchestrator.sandbox.config import AnySandbox
-from orchestrator.sections.base import JobFile, OneOrMany, RelativePath
+from orchestrator.sections.base import JobFolder, OneOrMany, RelativePath
 from orchestrator.types import Task
 from orchestrator.util.cores import usable_cores
-
-
-class JobFolder(JobFile):
-    """A folder of data, of which a worker on another machine needs even the hidden files."""
 
 
 class WorkspaceSection(EnvironmentSection):

@@ -14,62 +14,63 @@ from orchestrator.grading.answers.notation import UNIT_SYMBOLS, plain
 from orchestrator.grading.answers.numerals import NUMERAL, Number, ends_expression, number_at, same
 from orchestrator.grading.answers.statements import WINDOW, Form, Statement
 from orchestrator.grading.answers.words import AND, IS, IS_WRONG, MAYBE, MINUS, NOT, OR
+from orchestrator.util import lazy
 
 _WORDS = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty"
 ).split()
-_BARE_INTEGER = re.compile(r" ?(-?[0-9]{1,18})\.?")
-_FILLER = re.compile(
+_BARE_INTEGER = lazy.pattern(r" ?(-?[0-9]{1,18})\.?")
+_FILLER = lazy.pattern(
     r"""(?: \n\ ?[-*>•]\ | [\s:"'(\[}~≈=,—约約] | [A-J]\)\ | \+\ | (?:USD|EUR|Rs\.?)
     | (?i:about|approximately|approx\.|around|roughly|exactly|actually|indeed|just|simply|still|therefore
         |thus|then|clearly|probably|likely|either|equal\ to)(?![a-z]) )*""",
     re.VERBOSE,
 )
-_SPACED_SIGN = re.compile(rf"(?:- |{MINUS} ?)(?=\.?\d)")
-_NUMBER_WORD = re.compile(rf"({'|'.join(_WORDS)})(?= ?(?:[.!\n]|\Z))", re.IGNORECASE | re.ASCII)
-_NO_NUMBER = re.compile(
+_SPACED_SIGN = lazy.pattern(rf"(?:- |{MINUS} ?)(?=\.?\d)")
+_NUMBER_WORD = lazy.pattern(rf"({'|'.join(_WORDS)})(?= ?(?:[.!\n]|\Z))", re.IGNORECASE | re.ASCII)
+_NO_NUMBER = lazy.pattern(
     r"(?i:unknown|undefined|impossible|none|infinit|no solution|between|one of|at (?:least|most)"
     r"|(?:more|less|greater|fewer) than)"
 )
-_VARIABLE = re.compile(r"(?:[A-Za-z]+ ){0,2}[A-Za-z]\w* ?(?=[=≈])")
-_WORD = re.compile(r"(?!sqrt|pi\b)[^\W\d]{2}|[AaI][ '][A-Za-z]|[^\W\d\x00-\u03ff]|[#<]|\Z")
-_SENTENCE_END = re.compile(r"[.!?;](?!\S)|\n")
+_VARIABLE = lazy.pattern(r"(?:[A-Za-z]+ ){0,2}[A-Za-z]\w* ?(?=[=≈])")
+_WORD = lazy.pattern(r"(?!sqrt|pi\b)[^\W\d]{2}|[AaI][ '][A-Za-z]|[^\W\d\x00-\u03ff]|[#<]|\Z")
+_SENTENCE_END = lazy.pattern(r"[.!?;](?!\S)|\n")
 _UNITS = r"(?:[ ]?°?(?:/?(?!(?:x|or|and|to|times|plus|minus)\b)[A-Za-z]+\b[ ]?){0,3})"
-_EQUALS = re.compile(rf"{_UNITS}\)? ?[=≈]")
-_TWO_SIDES = re.compile(r"(-?[0-9]{1,18}) ?= ?(-?[0-9]{1,18})(?= ?(?:=|\.?\s*\Z)|\.\s|\n)")
-_COLUMN = re.compile(r"(?:-?\d++(?:\.\d++)?+\s*+)++")
-_OPERATOR = re.compile(
+_EQUALS = lazy.pattern(rf"{_UNITS}\)? ?[=≈]")
+_TWO_SIDES = lazy.pattern(r"(-?[0-9]{1,18}) ?= ?(-?[0-9]{1,18})(?= ?(?:=|\.?\s*\Z)|\.\s|\n)")
+_COLUMN = lazy.pattern(r"(?:-?\d++(?:\.\d++)?+\s*+)++")
+_OPERATOR = lazy.pattern(
     rf"""{_UNITS}\)?\ ?(?:[-+×*÷/<>]|(?:x|times|plus|minus|divided\ by)\b)\ ?
     (?:[-(]*\.?\d|[\\√π]|(?!(?:{UNIT_SYMBOLS})\b)[b-z]\b|sqrt|pi\b)
     | \ to\ -?\d | \ ?[~〜到至]\ ?\d | \ ?{IS_WRONG} | \ or\ (?:more|less|fewer)\b
     | \ (?:hours?|minutes?|feet|foot|ft|pounds?)\ (?:and\ )?\d+\ (?:minute|second|in|ounce)""",
     re.VERBOSE,
 )
-_OR = re.compile(
+_OR = lazy.pattern(
     rf"""(?P<unit> ?(?!{OR})[^\W\d]+?)??["')\]]*[,.?]?\s*\(?(?:{OR},? ?(?:{MAYBE} ?)?|{MAYBE} ?)"""
     r"""["'(\[]*(?:[a-z] ?= ?)?"""
 )
-_AND = re.compile(rf"""["'\]]*(?:,? ?{AND}| ?\||[,; ]) ?["'\[]*(?:[a-z] ?= ?)?""")
-_LIST_GOES_ON = re.compile(rf""" ?(?:[,;.)\]}}"\n]|{OR}|{AND}|\d|\Z)""")
-_UNIT_ONLY = re.compile(
+_AND = lazy.pattern(rf"""["'\]]*(?:,? ?{AND}| ?\||[,; ]) ?["'\[]*(?:[a-z] ?= ?)?""")
+_LIST_GOES_ON = lazy.pattern(rf""" ?(?:[,;.)\]}}"\n]|{OR}|{AND}|\d|\Z)""")
+_UNIT_ONLY = lazy.pattern(
     rf"[ .)\]\"']*\Z| ?(?:°|/?(?:{UNIT_SYMBOLS})\b|[/(]?[^\W\d]{{2}}|[ap]\.m|[^\W\x00-\u2fff])"
 )
 # Two calculations in a row are working, not an answer with a remark.
-_WORKING = re.compile(r"(?:[^=\n.]|\.\d)*\d[^=\n.]*+=(?:[^\n.]|\.\d)*+[\n.][^=]*=")
-_NUMBERED_STEPS = re.compile(r"1[.)] .*\n(?s:.*)^ ?2[.)] ", re.MULTILINE)
+_WORKING = lazy.pattern(r"(?:[^=\n.]|\.\d)*\d[^=\n.]*+=(?:[^\n.]|\.\d)*+[\n.][^=]*=")
+_NUMBERED_STEPS = lazy.pattern(r"1[.)] .*\n(?s:.*)^ ?2[.)] ", re.MULTILINE)
 _LAST_DIGIT = regex.compile(r"(?r)[\d¼-¾⅐-⅞]")
-_BOLD = re.compile(r"\*\*([^*\n]+)\*\*|\\(?:textbf|mathbf)\{([^{}\n]+)\}")
-_LIST_LABEL = re.compile(r"\d+[.)] |.*:\Z")
-_MORE_WORKING = re.compile(
+_BOLD = lazy.pattern(r"\*\*([^*\n]+)\*\*|\\(?:textbf|mathbf)\{([^{}\n]+)\}")
+_LIST_LABEL = lazy.pattern(r"\d+[.)] |.*:\Z")
+_MORE_WORKING = lazy.pattern(
     r"=|\b(?:so|therefore|thus|hence|then|total|leav\w+|but|wait|actually)\b.*\d", re.IGNORECASE | re.DOTALL
 )
-_ASIDE = re.compile(rf"(?:\b[A-Za-z]*[A-Za-wyz]|{NOT}(?: be| equal(?: to)?)? ?)\Z")
-_ONLY_NUMBERS = re.compile(r" *+(?:-?\d++(?:\.\d++)?+ *+)++\.?\s*+")
-_AFTER_OR = re.compile(rf"{OR} ?\Z")
-_SELF_CONTAINED = re.compile(r"[A-Z][A-Za-z ]*[ :] ?\$?-?[\d,.]+[a-z .]*")
-_DOUBT = re.compile(rf"{NOT}|{OR}|{MAYBE}|{AND}")
-_SIGN_BEFORE = re.compile(rf"(?:(?:\A|= ?)- |\b[Nn]egative |(?:{IS}|:) ?{MINUS} ?|[负負]|零下|マイナス)\Z")
+_ASIDE = lazy.pattern(rf"(?:\b[A-Za-z]*[A-Za-wyz]|{NOT}(?: be| equal(?: to)?)? ?)\Z")
+_ONLY_NUMBERS = lazy.pattern(r" *+(?:-?\d++(?:\.\d++)?+ *+)++\.?\s*+")
+_AFTER_OR = lazy.pattern(rf"{OR} ?\Z")
+_SELF_CONTAINED = lazy.pattern(r"[A-Z][A-Za-z ]*[ :] ?\$?-?[\d,.]+[a-z .]*")
+_DOUBT = lazy.pattern(rf"{NOT}|{OR}|{MAYBE}|{AND}")
+_SIGN_BEFORE = lazy.pattern(rf"(?:(?:\A|= ?)- |\b[Nn]egative |(?:{IS}|:) ?{MINUS} ?|[负負]|零下|マイナス)\Z")
 
 
 class NumberReader:

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from orchestrator.grading.answers.statements import ENCLOSED, WINDOW, Form, Statement, statements
 from orchestrator.grading.answers.words import AND, IS_WRONG, MAYBE, OR
+from orchestrator.util import lazy
 
 T = TypeVar("T")
 
@@ -24,9 +25,9 @@ class Reader(Protocol[T]):
     def unstated(self, text: str) -> list[T]: ...
 
 
-SENTENCE_END = re.compile(r"[.!?](?!\S)|[。！？\n]")
+SENTENCE_END = lazy.pattern(r"[.!?](?!\S)|[。！？\n]")
 _MARKUP = r"(?:[\s$*}]|\\[()\[\],; ]|\\q?quad|\\text\{|</\w+>)"
-_SIDE_BY_SIDE = re.compile(
+_SIDE_BY_SIDE = lazy.pattern(
     rf"(?:{_MARKUP}|[,，;/]|{AND}|\b[a-z](?:_\d)? ?=)*+"
     rf"|[^.\n]*\.?(?:{_MARKUP}|\()*+(?:{OR}(?! rather)|{MAYBE})[^.\n]*"
 )
@@ -55,35 +56,35 @@ _CORRECTION = rf"""(?:actually|no|sorry|wait|oops|rather|on\ (?:second\ thoughts
 _SECOND_GUESS = rf"""(?:{OR}[,\ ]*)?
       (?:{MAYBE}(?:\ {_IT_IS})?|(?:it\ )?(?:could|might|may)\ (?:also\ |instead\ )?be)
     | (?<=[.。\n])\ ?{OR} | (?<=[.。\n]\ ){OR} | alternatively"""
-_AFTERTHOUGHT = re.compile(
+_AFTERTHOUGHT = lazy.pattern(
     rf"""{_CLAUSE}(?i: (?:(?P<correction>{_CORRECTION})|{_SECOND_GUESS}){_VALUE}
                     | (?P<retraction>{_RETRACTION}) )""",
     re.VERBOSE,
 )
 # These count only next to the statement: further on, they would be about something else.
 # After a letter, "No" is the text of an option.
-_DENIAL = re.compile(
+_DENIAL = lazy.pattern(
     rf"""{_MARKUP}*+(?:,\ which\ )?{IS_WRONG}
     | \s*+(?:(?:[^.!?。，,;—\n]|[.,]\d){{0,60}}+[.!?。,，;—\n])?(?:{_MARKUP}|\.)*+(?:{_PAUSE}[,，\ ]+)?
       (?: that{_WRONG} | this{_WRONG}(?=[.,;!]) | (?-i:(?<!\b[A-Z][.,]\ ))(?:no|nope|nein|нет)(?=[.,!])
         | wrong(?=[.!]) | (?:das|eso|esto|isso|это)\ {IS_WRONG} | c['’]est\ faux | 这?不对 | 错了 | いや )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_LAST_WORD = re.compile(r"\b\w+\Z")
-_TAKES_BACK = re.compile(_RETRACTION, re.IGNORECASE | re.VERBOSE)
+_LAST_WORD = lazy.pattern(r"\b\w+\Z")
+_TAKES_BACK = lazy.pattern(_RETRACTION, re.IGNORECASE | re.VERBOSE)
 # An apology for an earlier reply leaves the statement standing, unless the work is taken up again.
-_ABOUT_EARLIER = re.compile(
+_ABOUT_EARLIER = lazy.pattern(
     r"""[^.!?。\n]{0,60}?(?:\b(?:earlier|before|previous(?:ly)?|initial(?:ly)?|at\ first|(?:last|first)\ time
       |vorhin|zuvor|vorher|antes|anteriormente|plus\ tôt|précédemment|ран(?:ее|ьше))\b|之前|刚才|先ほど)""",
     re.IGNORECASE | re.VERBOSE,
 )
-_STARTS_OVER = re.compile(r"\b(?:wait|hold on|let(?: me|['’]s) (?!know))", re.IGNORECASE)
-_OWN_PAST = re.compile(r"\b(?:when|where|by|I (?!get|now|find))\b(?:[^.,:;\n]|[.,]\d)*")
-_CONCLUDES = re.compile(
+_STARTS_OVER = lazy.pattern(r"\b(?:wait|hold on|let(?: me|['’]s) (?!know))", re.IGNORECASE)
+_OWN_PAST = lazy.pattern(r"\b(?:when|where|by|I (?!get|now|find))\b(?:[^.,:;\n]|[.,]\d)*")
+_CONCLUDES = lazy.pattern(
     r"[.\n]\s*(?:So|Thus|Therefore|Hence)\b(?:(?!not\b|n't|wrong)[^.\n]|\.\d){1,200}+\.?\s*\Z"
 )
-_BESIDE = re.compile(rf"(?:{_MARKUP}|[,(])*+{OR}(?:\ ?{MAYBE})?{_VALUE}", re.VERBOSE)
-_NOTHING_MORE = re.compile(r"[\W\d]*+")
+_BESIDE = lazy.pattern(rf"(?:{_MARKUP}|[,(])*+{OR}(?:\ ?{MAYBE})?{_VALUE}", re.VERBOSE)
+_NOTHING_MORE = lazy.pattern(r"[\W\d]*+")
 _AFTERTHOUGHTS = 4 * WINDOW
 
 

@@ -8,6 +8,8 @@ import re
 import unicodedata
 from collections.abc import Callable
 
+from orchestrator.util import lazy
+
 UNIT_SYMBOLS = "m|g|s|h|l|L|N|J|V|W|[kcm]m|[km]g|m[lLs]|ft|in|yd|mi|lbs?|oz|hrs?|mins?|secs?|mph|[KMGT]B|kWh?"
 
 _CHARACTERS = str.maketrans(
@@ -29,9 +31,9 @@ _SYMBOLS = {
     "sim": "~",
 } | dict.fromkeys(("left", "right", "displaystyle", "euro", "pounds", "checkmark", "blacksquare"), "")
 _SYMBOLS |= dict.fromkeys(("quad", "qquad", "therefore", "Rightarrow", "implies"), " ")
-_EMOJI = re.compile("[\u2600-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]")
-_WIDE_GROUPING = re.compile(r"(?<=\d)，(?=\d{3}(?!\d))")
-_OTHER_DIGIT = re.compile(r"[^\D0-9]")
+_EMOJI = lazy.pattern("[\u2600-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]")
+_WIDE_GROUPING = lazy.pattern(r"(?<=\d)，(?=\d{3}(?!\d))")
+_OTHER_DIGIT = lazy.pattern(r"[^\D0-9]")
 _SPACE = r"\\[,;: ]|[\u00a0\u2009\u202f]"
 _TERM = r"\s*(?:\{\s*(-?\d[\d,]*(?:\.\d+)?)\s*\}|(\d))"
 
@@ -84,11 +86,11 @@ _RULES: list[_Rule] = [
     ("{", r"\A ?\{(-?[\d.]+)\}", r"\1"),
     ("  ", r"  +", " "),
 ]
-_COMPILED = [(needs, re.compile(pattern), replacement) for needs, pattern, replacement in _RULES]
-_DIGITS = re.compile(r"\d++(?:(?:[.,]|\{,\})\d++)*+")
-_ODD_COMMA = re.compile(r",(?<=[\d{],)(?:\}?\d(?!\d\d(?!\d))|(?<=0,)(?<!\d0,)\d)")
-_POINT_STYLE = re.compile(r"[1-9]\d{0,2},\d{3}")
-_COMMA_STYLE = re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
+_COMPILED = [(needs, lazy.pattern(pattern), replacement) for needs, pattern, replacement in _RULES]
+_DIGITS = lazy.pattern(r"\d++(?:(?:[.,]|\{,\})\d++)*+")
+_ODD_COMMA = lazy.pattern(r",(?<=[\d{],)(?:\}?\d(?!\d\d(?!\d))|(?<=0,)(?<!\d0,)\d)")
+_POINT_STYLE = lazy.pattern(r"[1-9]\d{0,2},\d{3}")
+_COMMA_STYLE = lazy.pattern(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
 
 
 def plain(text: str) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from orchestrator.grading.answers.notation import UNIT_SYMBOLS
 from orchestrator.grading.answers.words import SCALES
+from orchestrator.util import lazy
 
 _MAX_CHARACTERS = 200
 _MAX_EXPONENT_DIGITS = 3
@@ -17,13 +18,13 @@ _ROUNDED_DIGITS = 6
 """A decimal this precise stands for a fraction that no decimal equals: 0.333333 is 1/3, and 0.33 is not."""
 _SCALE = rf"(?iu:\ ?(?:{'|'.join(SCALES)})(?![a-zà-ÿа-я]))"
 _FACTORS = [
-    (re.compile(rf"(?i)(?<![a-zà-ÿа-я])(?:{words})(?![a-zà-ÿа-я])"), factor)
+    (lazy.pattern(rf"(?i)(?<![a-zà-ÿа-я])(?:{words})(?![a-zà-ÿа-я])"), factor)
     for words, factor in SCALES.items()
 ]
 
 _WHOLE = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?:\ \d{3})+(?!/))(?!\d)|\d+)"
 _DECIMAL = rf"(?:{_WHOLE}(?:\.\d+)?|(?<![\w.])\.\d+)"
-NUMERAL = re.compile(
+NUMERAL = lazy.pattern(
     rf"""
     (?P<sign>(?<![\w)\]}}%°-])[-+])?
     (?: 10\^(?P<power>[-+]?\d+)
@@ -36,14 +37,14 @@ NUMERAL = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
-_BOUND_AFTER = re.compile(
+_BOUND_AFTER = lazy.pattern(
     rf"""[.,:/]\d | (?<=[百千万萬亿億천만억])\ ?\d | \.[\\(] | [(_{{\u0300-\u036f] | \}}\{{ | \ ?[\^\\√π±∞]
     | \ ?/\ ?(?:[\\(√π]|pi\b|sqrt|(?!(?:{UNIT_SYMBOLS})\b)[A-Za-z]\b)
     | \ (?:pi|sqrt|squared|cubed|factorial|halves|(?:third|fourth|fifth|tenth)s)\b
     | (?!(?:{UNIT_SYMBOLS}|st|nd|rd|th|[ap]m|[a-z]{{5,}})\b)[A-Za-zα-ω]""",
     re.VERBOSE,
 )
-_BOUND_BEFORE = re.compile(
+_BOUND_BEFORE = lazy.pattern(
     r"""(?: \d[.,:] | \d[百千万萬亿億천만억]\ ? | [A-Za-z] | _ | [\^{/√∛±≤≥≠+×÷]\ ?\(?
     | [\w)]\ ?\*\ ? | \\[A-Za-z]+[\ (\[]*
     | (?:\ |\b[a-z])[<>]=?\ ? | \b(?:[b-z]|pi)\ ?-\ ? | [π}]\ ?-\ ?

@@ -2,6 +2,8 @@
 
 import re
 
+from orchestrator.util import lazy
+
 _NAMES = "think|thinking|thought|reasoning|scratchpad|seed:think|mm:think|longcat_think"
 _PAIRS = {
     **{f"<{name}>": f"</{name}>" for name in _NAMES.split("|")},
@@ -13,10 +15,10 @@ _PAIRS = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
-_TAG = re.compile("|".join(map(re.escape, [*_PAIRS, *_PAIRS.values()])), re.IGNORECASE | re.ASCII)
+_TAG = lazy.pattern("|".join(map(re.escape, [*_PAIRS, *_PAIRS.values()])), re.IGNORECASE | re.ASCII)
 # Harmony's channels, as a server shows them when it drops the special tokens.
-_BARE_ANALYSIS, _BARE_FINAL = re.compile(r"analysis[A-Z][a-z ]"), "assistantfinal"
-_TEMPLATE_TOKEN = re.compile(
+_BARE_ANALYSIS, _BARE_FINAL = lazy.pattern(r"analysis[A-Z][a-z ]"), "assistantfinal"
+_TEMPLATE_TOKEN = lazy.pattern(
     r"<\|start\|>assistant|<end_of_turn>|<turn\|>|<｜end▁of▁sentence｜>"
     r"|<\|(?:return|end|im_end|eot_id|endoftext|(?:START|END)_RESPONSE|(?:begin|end)_of_solution)\|>"
 )

@@ -11,6 +11,7 @@ import regex
 from msgspec import Struct
 
 from orchestrator.grading.answers.words import ANSWER, IS, NOT
+from orchestrator.util import lazy
 
 WINDOW = 500
 """How many characters are read at one place."""
@@ -42,12 +43,12 @@ class Statement(Struct):
 
 _MARKERS = ("\\boxed", "\\fbox", "####", "<|begin_of_box|>", *ANSWER)
 _ASCII_MARKERS = tuple(filter(str.isascii, _MARKERS))
-_BRACE = re.compile(r"\\.|[{}]")
-_OPENING_TAG = re.compile(r"(?i)(?:<(?:final[_ -]?)?answer>|\[answer\])(?! tag)|<\|begin_of_box\|>")
-_CLOSING_TAG = re.compile(r"</?(?:final[_ -]?)?answer>|\[/answer\]|<\|end_of_box\|>", re.IGNORECASE)
-_DOUBLED = re.compile(r"\{([^{}]*)\}")
-_BARE_BOX = re.compile(r" +([^\s$]+)")
-_LINK = re.compile(
+_BRACE = lazy.pattern(r"\\.|[{}]")
+_OPENING_TAG = lazy.pattern(r"(?i)(?:<(?:final[_ -]?)?answer>|\[answer\])(?! tag)|<\|begin_of_box\|>")
+_CLOSING_TAG = lazy.pattern(r"</?(?:final[_ -]?)?answer>|\[/answer\]|<\|end_of_box\|>", re.IGNORECASE)
+_DOUBLED = lazy.pattern(r"\{([^{}]*)\}")
+_BARE_BOX = lazy.pattern(r" +([^\s$]+)")
+_LINK = lazy.pattern(
     r"""(?:\ to\ [^.:\n]{1,60}?|\ \([^)\n]{1,30}\)|\ here|\ choice|\ option)?[*_"'}\ ]{0,5}
     (?: (?P<verb>(?:is|(?:would|should|must|will|has\ to|(?:seems|appears)\ to)\ be)\b[*_}\ ]{0,5}[:：]?
                 | =>? | →)
@@ -55,14 +56,14 @@ _LINK = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 # Other languages inflect the word, put adjectives after it, and may do without a verb.
-_FOREIGN_LINK = re.compile(
+_FOREIGN_LINK = lazy.pattern(
     rf"""(?:案|え|[a-zа-яı]{{0,3}}(?:\ (?!{NOT})[^\s\d:.,A-Z]{{2,12}}){{0,2}}?)[*_"'}}】\ ]{{0,5}}
     (?: (?P<verb>{IS}[*_}}\ ]{{0,5}}[:：]? | [—–]\ | (?<![ ])(?=[ ]?[(（*$]*[A-Z](?![A-Za-z]))(?<=[选選案])
                 | (?=[(*]*(?:[A-Z]|-?\d+)[)*]*(?:'\w+|\ है)?[.。।]?\s*\Z))
       | [:：] | (?P<heading>\r?\n) )""",
     re.VERBOSE,
 )
-_HEADING = re.compile(r"(?:\A|\n)[#* ]*(?:final )?\Z", re.IGNORECASE)
+_HEADING = lazy.pattern(r"(?:\A|\n)[#* ]*(?:final )?\Z", re.IGNORECASE)
 _QUALIFIER = regex.compile(  # matched backwards from the marker
     r"(?r)\b(?:(?:if|whether|unless|suppose|assume|assuming)(?: that)? (?:the|my|our)|wrong|incorrect"
     r"|(?<!\bi )(?:might|may) (?:say|think|guess|expect)(?: that)? the"
@@ -70,8 +71,8 @@ _QUALIFIER = regex.compile(  # matched backwards from the marker
     r"|(?P<alternative>or(?: maybe| perhaps| else)? the|oder die|ou la))(?: final| correct)? "
     r"|如果|假设|错误的?"
 )
-_OPEN_COMMAND = re.compile(r"\\[a-z]+ ?\{(?:[^{}]|\{[^{}]*\})*+\Z")
-_NEGATED = re.compile(r"n(?:ot|['’]t|icht)(?: be)?(?:[ $*]|\\[(\[])*\Z")
+_OPEN_COMMAND = lazy.pattern(r"\\[a-z]+ ?\{(?:[^{}]|\{[^{}]*\})*+\Z")
+_NEGATED = lazy.pattern(r"n(?:ot|['’]t|icht)(?: be)?(?:[ $*]|\\[(\[])*\Z")
 
 
 def statements(text: str) -> Iterator[Statement]:
