@@ -223,13 +223,15 @@ class Replicas:
         return answer
 
     def _may_restart(self, replica: Replica, answer: Reply | Fault) -> bool:
-        """Doubt about the only server costs every turn its version, so it takes more than any failed probe.
+        """Without labels a doubt lasts until the next update, so a server that is only busy earns none.
 
-        One that has not answered at this version yet is starting with its weights.
+        One that has not answered at this version yet may be starting with its weights. The coordinator's
+        own checks decide that.
         """
-        if self._version_gate.table.server or len(self._replicas) > 1 or replica.state is None:
+        if self._version_gate.table.server or replica.state is None:
             return True
-        gone = isinstance(answer, Fault) and answer.kind == "connection"
+        kinds = ("connection", "server_error") if len(self._replicas) > 1 else ("connection",)
+        gone = isinstance(answer, Fault) and answer.kind in kinds
         return gone and replica.answered_at == replica.state.version
 
     def _within(self, seconds: float, replica: Replica, call: Awaitable[Reply]) -> Awaitable[Reply]:

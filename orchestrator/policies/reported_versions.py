@@ -40,8 +40,10 @@ def known_spans(given: Iterable[dict[str, Any]]) -> list[tuple[int, int, int]] |
 
 def version_of(reply: Reply, sent: ReplicaState, now: ReplicaState, at_server: bool) -> int | None:
     """The oldest version that had a part in the reply, from its replica's state before and after the call."""
-    if at_server and now.doubts != sent.doubts:
-        raise RetryLater("its weights became unknown during the call", kind=WRONG_WEIGHTS)
+    if now.doubts != sent.doubts:
+        if at_server:
+            raise RetryLater("its weights became unknown during the call", kind=WRONG_WEIGHTS)
+        return None  # a proxy may have held the call until the server was back
     if not (spans := reply.version_spans) or sent.version is None:
         return sent.version
     oldest = min(version for version, _, _ in spans)

@@ -57,6 +57,21 @@ _ROUTES = {
 }
 
 
+class ServerAddress:
+    """Where a model server's other routes are, and the headers that the policy sends to it."""
+
+    def __init__(self, url: str, config: HttpPolicyConfig, secrets: Secrets) -> None:
+        self.url = URL(url).update_query(read_values(config.query, "query", secrets))
+        key, _ = config.api_key(url, secrets)
+        usual = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+        own = read_values(config.headers, "headers", secrets)
+        self.headers = usual | {name.lower(): value for name, value in own.items()}
+
+    def route(self, path: str) -> URL:
+        root = self.url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        return self.url.with_path(f"{root}/{path}").with_query(self.url.query)
+
+
 class ServerControl:
     """One server. Each method raises a `Fault` unless the server confirms, and is safe to repeat."""
 
@@ -64,11 +79,8 @@ class ServerControl:
         self, server: Server, url: str, config: HttpPolicyConfig, secrets: Secrets, stage: Stage
     ) -> None:
         self._routes, self._stage = _ROUTES[server], stage
-        self._url = URL(url).update_query(read_values(config.query, "query", secrets))
-        key, _ = config.api_key(url, secrets)
-        usual = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-        own = read_values(config.headers, "headers", secrets)
-        self._http = net.client(url, usual | {name.lower(): value for name, value in own.items()})
+        self._address = ServerAddress(url, config, secrets)
+        self._http = net.client(url, self._address.headers)
 
     async def pause(self, patience: Patience) -> None:
         await self._send(self._routes.pause, patience)
@@ -113,9 +125,7 @@ class ServerControl:
             raise Fault(f"/{route.path}: {fault}", kind=fault.kind) from None
 
     def _url_of(self, route: _Route) -> URL:
-        root = self._url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        url = self._url.with_path(f"{root}/{route.path}").with_query(self._url.query)
-        return url.update_query(route.query or {})
+        return self._address.route(route.path).update_query(route.query or {})
 
     async def _try_once(self, url: URL, data: bytes | None, optional: bool) -> bytes:
         response = await net.fetch(self._http, url, data)

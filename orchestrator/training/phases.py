@@ -92,7 +92,7 @@ class Phases:
     async def resume(self, version: int | None) -> None:
         if version is not None:
             self.set_version(version)
-        await self.updates.resume()
+        await self.updates.resume(with_version=version is not None)
 
     async def collect(
         self,
@@ -127,6 +127,7 @@ class Phases:
                 if self._last_version is not None and version > self._last_version:
                     self._stride = version - self._last_version
                 runner = await self.runner()
+                self.updates.report_restarts()
                 names = [variant] if count is None else runner.config.mix or [runner.runtimes[0].variant.name]
                 settings = call_sampling.checked(sampling, map(runner.runtime, names))
                 await self._ledger.call(history.abandon_evaluations, self._ledger.db, key, version)
@@ -164,6 +165,7 @@ class Phases:
         self._begin(version)
         with self._playing():
             runner = await self.runner()
+            self.updates.report_restarts()
             key = await self._evaluation_key(runner, variant, rows, version, sampling)
             runtime = runner.runtime(variant)
             settings = call_sampling.checked(sampling, [runtime])
@@ -207,6 +209,7 @@ class Phases:
 
     async def submit(self, tasks: Iterable[Any], key: object, variant: str | None, size: int | None) -> bool:
         runner, rows = await self.runner(), () if tasks is None else tasks
+        self.updates.report_restarts()
         return await runner.submit(
             key_for("key", key), runner.runtime(variant), rows, size=size, bounded=True
         )
@@ -241,6 +244,9 @@ class Phases:
         metrics.mean_reward = batch.stats.mean_reward
         for lag in batches.staleness(batch.groups, batch.policy_version):
             metrics.staleness.observe(lag)
+        if batches.has_unknown_weights(batch, self._version_gate.table):
+            said = "a stale replica sampled rollouts of this batch, so their policy_version is None"
+            self._log.warning(said, step=batch.step)
         if batch.short:
             self._log.warning("the batch is short", step=batch.step, reason=batch.short)
 

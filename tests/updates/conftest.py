@@ -1,7 +1,14 @@
 import pytest
 
-from orchestrator.training.updates import weight_updates
+from orchestrator.policies import liveness
+from orchestrator.training.updates import restart_watch, weight_updates
 from support.updates import Server
+
+
+@pytest.fixture(autouse=True)
+def quick_checks(monkeypatch):
+    monkeypatch.setattr(liveness, "CHECK_EVERY_S", 0.05)
+    monkeypatch.setattr(restart_watch, "FIRST_CHECK_S", 20)
 
 
 @pytest.fixture

@@ -45,9 +45,8 @@ async def test_without_labels_a_replica_that_was_down_waits_for_the_next_update(
     async with trainer(out, pair) as engine:
         await engine.resume(3)
         await second.stop()
-        await engine.collect(2, policy_version=3)
+        await until_states(engine, [("serving", 3), ("stale", None)])
         await second.start()
-        await until(lambda: second.calls)
         assert versions(await engine.collect(4, policy_version=3)) == {3} and not second.tasks
 
         await first.stop()

@@ -9,6 +9,7 @@ from orchestrator.episodes.runtime import VariantRuntime
 from orchestrator.errors import ConfigError
 from orchestrator.ledger import on_demand
 from orchestrator.training.requests.runner import RequestRunner
+from orchestrator.training.results.batches import has_unknown_weights
 from orchestrator.training_types import Batch
 
 
@@ -44,10 +45,17 @@ async def play_at_version(
         # A call that was paused at its server went on with the new weights, whether or not it says so.
         unreported = gate.version if gate.table.server else None
         others = _versions_in(batch, unreported) - {version}
-        if batch.repeated or not others or (new and not evaluation):
+        unknown = evaluation and has_unknown_weights(batch, gate.table)
+        if batch.repeated or not (others or unknown) or (new and not evaluation):
             await runner.hand_out(key)
             return batch
         await ledger.call(on_demand.free_key, ledger.db, key)
+        if unknown and new:
+            raise ConfigError(
+                "a replica that may have restarted answered during the evaluation of policy_version "
+                f"{version}, so the result may be that of other weights. Load that version into it, call "
+                "`add_replica`, and evaluate again."
+            )
         if evaluation and (new or gate.version != version):
             raise ConfigError(
                 f"the weights changed to version {max(others)} during the evaluation of policy_version "

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from orchestrator.calls.replica_table import ReplicaTable
 from orchestrator.config.training import Advantage
-from orchestrator.training_types import BatchStats, Group
+from orchestrator.training_types import Batch, BatchStats, Group
 
 # Keeps rewards that differ by a rounding error from being scaled up to a full unit.
 _SMALLEST_STD = 1e-6
@@ -31,6 +32,16 @@ def set_advantages(group: Group, kind: Advantage) -> None:
 def staleness(groups: Sequence[Group], version: int | None) -> list[int]:
     versions = (r.policy_version for group in groups for r in group.rollouts if r.reward is not None)
     return [] if version is None else [max(version - own, 0) for own in versions if own is not None]
+
+
+def has_unknown_weights(batch: Batch, table: ReplicaTable) -> bool:
+    """Whether a stale replica sampled a turn. Calls that bypass the policy have no version either."""
+    return any(state.doubts for state in table.replicas.values()) and any(
+        turn.policy_version is None
+        for rollout in batch.rollouts
+        if rollout.trajectory and rollout.reward is not None
+        for turn in rollout.trajectory.policy_turns
+    )
 
 
 def statistics(groups: Sequence[Group], version: int | None, waited_s: float) -> BatchStats:

@@ -8,14 +8,20 @@ from orchestrator.errors import ConfigError
 from orchestrator.ledger import files
 from orchestrator.ledger.writer import Ledger
 from orchestrator.policies.config import MAX_REPLICAS, HttpPolicyConfig
-from orchestrator.policies.server_control import ServerControl
+from orchestrator.policies.server_control import ServerAddress, ServerControl
 from orchestrator.scheduling.components import Components
 from orchestrator.sections.base import Url, suggest
 from orchestrator.training_types import Replica
 from orchestrator.util import codec
 
-_Stored = tuple[list[list[str]], list[ReplicaState]]
-"""The job's own URLs for each endpoint, and the replicas with the indexes of their endpoints."""
+
+class _Stored(msgspec.Struct):
+    own_names: list[list[str]]
+    """The job's own URLs for each endpoint."""
+    replicas: list[ReplicaState]
+    """With the indexes of their endpoints."""
+    applied: int | None
+    seen_at: dict[str, float]
 
 
 class ReplicaSet:
@@ -42,6 +48,10 @@ class ReplicaSet:
         self._controls: dict[str, ServerControl] = {}
         self._saved = b""
         self.published = False
+        self.applied: int | None = None
+        """The latest of the trainer's versions that was passed on to the replicas."""
+        self.seen_at: dict[str, float] = {}
+        """By name: a time at which the replica had its version, by the server's own clock."""
         if table.server or table.model_names or any(len(policy.urls) > 1 for policy in served):
             self.publish()
 
@@ -62,6 +72,7 @@ class ReplicaSet:
     def start_routing(self) -> None:
         """Until now, calls went straight to the job's one server."""
         if not self.published:
+            self.applied = self._gate.version
             for state in self.states:
                 state.version = self._gate.version
             self.publish()
@@ -107,6 +118,9 @@ class ReplicaSet:
         state.status = "removed"
         return state
 
+    def address(self, state: ReplicaState) -> ServerAddress:
+        return ServerAddress(state.url, self.policies[state.endpoints[0]], self._secrets)
+
     def control(self, state: ReplicaState) -> ServerControl:
         if state.url not in self._controls:
             assert self.table.server is not None
@@ -130,7 +144,8 @@ class ReplicaSet:
             msgspec.structs.replace(state, url=state.name, endpoints=[places[e] for e in state.endpoints])
             for state in self.table.replicas.values()
         ]
-        if (data := codec.dumps([self._own_names, stored])) != self._saved:
+        data = codec.dumps(_Stored(self._own_names, stored, self.applied, self.seen_at))
+        if data != self._saved:
             await self._ledger.call(self._write, data)
             self._saved = data
 
@@ -141,9 +156,13 @@ class ReplicaSet:
         """
         if not (data := await self._ledger.call(files.get_meta, self._ledger.db, "replicas")):
             return
-        own_names, stored = msgspec.json.decode(data, type=_Stored)
+        stored = msgspec.json.decode(data, type=_Stored)
+        if stored.own_names != self._own_names:
+            return
+        if whole:
+            self.applied, self.seen_at = stored.applied, stored.seen_at
         endpoints: dict[object, object] = dict(enumerate(self.policies))
-        for old in stored if own_names == self._own_names else ():
+        for old in stored.replicas:
             state = self.known(old.name)
             if whole or (state is None and old.frozen):
                 old.url = state.url if state else old.name

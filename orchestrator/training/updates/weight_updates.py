@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable
 
@@ -10,6 +11,7 @@ from orchestrator.errors import ConfigError, Fault, StopRun
 from orchestrator.ledger.writer import Ledger
 from orchestrator.scheduling.components import Components
 from orchestrator.training.updates.replica_set import ReplicaSet
+from orchestrator.training.updates.restart_watch import RestartWatch
 from orchestrator.training.updates.server_pause import ServerPause
 from orchestrator.util.background import Background
 from orchestrator.util.concurrency import cancel_all, uninterrupted
@@ -33,8 +35,9 @@ class WeightUpdates:
         self.replicas = replicas = ReplicaSet(components, ledger)
         self.at_server = replicas.table.server is not None
         self._servers = ServerPause(replicas, self._gate, self._telemetry) if self.at_server else None
+        self._watch = RestartWatch(replicas, background, self._restarted, self._save_soon)
+        self._unreported: set[ReplicaState] = set()
         self._lock = asyncio.Lock()
-        self._applied: int | None = None
         self._loaded = self._resumed_once = self._paused_at_servers = False
         self._reviewer: asyncio.Task[None] | None = None
         self._first_pause_at: float | None = None
@@ -48,10 +51,9 @@ class WeightUpdates:
         self._loaded = True
         for state in self.replicas.states:
             state.frozen = self.at_server
-            if (state.status, state.version) == ("serving", self._gate.version):
-                self._applied = state.version
         if paused:
             self._hold()
+        await self._watch.restored(self.replicas.states)
 
     async def pause(self) -> None:
         self._hold()
@@ -64,20 +66,26 @@ class WeightUpdates:
         finally:
             self._count_drain(began)
 
-    async def resume(self) -> None:
+    async def resume(self, *, with_version: bool) -> None:
         """If it raises, the pause goes on."""
         self._watch_for_restarts()
         if self.replicas.published:
-            await self._alone(self._resume)
+            await self._alone(functools.partial(self._resume, with_version))
         else:
             self._release()
 
     async def follow(self) -> None:
         """Before work starts. Passes on a version that was stated without a pause."""
         self._watch_for_restarts()
-        is_due = self._applied != self._gate.version or not self._resumed_once
+        is_due = self.replicas.applied != self._gate.version or not self._resumed_once
         if is_due and self.replicas.published and not self._gate.paused:
             await self._alone(self._apply_unless_paused)
+
+    def report_restarts(self) -> None:
+        """When work begins, and the trainer has stated its version for it."""
+        while self._unreported:
+            if (state := self._unreported.pop()).status == "stale":
+                self._telemetry.log.warning(f"replica {state.name} is stale", reason=state.reason)
 
     async def add(self, url: str, version: int | None, variant: str | None) -> None:
         async def work() -> None:
@@ -87,7 +95,7 @@ class WeightUpdates:
             if current is not None and version is not None and version < current:
                 raise ConfigError(f"the policy is at version {current}. Load that into the replica first.")
             state = self.replicas.known(url) or self.replicas.new(url, variant)
-            self._start_routing()
+            self.replicas.start_routing()
             if self._servers is not None:
                 try:
                     await self._servers.give_version(state, version)
@@ -95,6 +103,7 @@ class WeightUpdates:
                     said = f"{state.name} was not added: {self._telemetry.message(fault)}"
                     raise StopRun(said, kind=fault.kind) from None
             state.serve(version)
+            await self._watch.given_version([state])
             await self._share()
 
         await self._alone(work)
@@ -109,7 +118,7 @@ class WeightUpdates:
             for endpoint in state.endpoints if state.status == "serving" else ():
                 if all(s is state or s.status != "serving" for s in self.replicas.table.of(endpoint)):
                     raise ConfigError(f"{state.name} is the last replica that serves. Add another first.")
-            self._start_routing()
+            self.replicas.start_routing()
             state.status, state.reason = "drained", None
             await self._share()
 
@@ -137,9 +146,12 @@ class WeightUpdates:
 
     async def aclose(self) -> None:
         """After the last model call has ended. Nobody else would resume the servers."""
+        await self._watch.aclose()
         if self._reviewer is not None:
             await cancel_all(self._reviewer)
         async with self._lock, contextlib.aclosing(self.replicas):
+            if self._loaded and self._servers is None:
+                await self._save()
             if self._servers is not None and self._loaded:
                 await self._servers.leave()
 
@@ -158,6 +170,7 @@ class WeightUpdates:
             try:
                 await uninterrupted(whole())
             finally:
+                self._watch.prune()
                 self._review_soon()
 
     def _hold(self) -> None:
@@ -171,11 +184,6 @@ class WeightUpdates:
     def _watch_for_restarts(self) -> None:
         """Past version 0, even a job's only server can come back from an outage with old weights."""
         if self._gate.version and self.replicas.policies:
-            self._start_routing()
-
-    def _start_routing(self) -> None:
-        if not self.replicas.published:
-            self._applied = self._gate.version
             self.replicas.start_routing()
 
     async def _share(self) -> None:
@@ -193,9 +201,11 @@ class WeightUpdates:
                 raise
             self._paused_at_servers = True
 
-    async def _resume(self) -> None:
+    async def _resume(self, with_version: bool) -> None:
         self._paused_at_servers = False
-        await self._apply(after_pause=self._gate.paused)
+        # Without labels to compare, only the trainer's word can say that the pause was for loading weights.
+        loaded = self.at_server or with_version or self._gate.version != self.replicas.applied
+        await self._apply(after_pause=self._gate.paused and loaded)
         self._release()
         await self.replicas.save()
 
@@ -205,8 +215,8 @@ class WeightUpdates:
             await self.replicas.save()
 
     async def _apply(self, *, after_pause: bool) -> None:
-        version = self._gate.version
-        if version is not None and (after_pause or version != self._applied):
+        version, updated = self._gate.version, []
+        if version is not None and (after_pause or version != self.replicas.applied):
             updated = self._updated(version, after_pause=after_pause)
             if self._servers is not None:
                 await self._servers.state_version(version, updated, after_pause=after_pause)
@@ -220,7 +230,8 @@ class WeightUpdates:
             self.replicas.publish()
         if self._servers is not None:
             await self._servers.resume()
-        self._applied, self._resumed_once = version, True
+        self.replicas.applied, self._resumed_once = version, True
+        await self._watch.given_version(updated)
 
     def _updated(self, version: int, *, after_pause: bool) -> list[ReplicaState]:
         """The replicas that the trainer has loaded these weights into."""
@@ -229,28 +240,42 @@ class WeightUpdates:
         if after_pause:
             return [s for s in states if not self.at_server or s.paused_with is not None or s in serving]
         given = [state for state in serving if state.version == version]
-        if given and self._applied is not None and not self.replicas.table.model_names:
+        if given and self.replicas.applied is not None and not self.replicas.table.model_names:
             return given
         return serving if self.at_server else states
 
     def _doubted(self, state: ReplicaState, _: int) -> None:
         self._telemetry.log.warning(f"replica {state.name} is stale", reason=state.reason)
         self.replicas.publish()
+        self._save_soon()
         self._review_soon()
+
+    def _restarted(self, state: ReplicaState, reason: str) -> None:
+        """A trainer may restart a server to update it. So this is reported only if no new version follows."""
+        if state.status == "serving":
+            state.doubt(self._telemetry.secrets.mask(reason))
+            self._unreported.add(state)
+            self.replicas.publish()
+            self._save_soon()
+
+    def _save_soon(self) -> None:
+        self._background.start(self._save())
+
+    async def _save(self) -> None:
+        with contextlib.suppress(Fault):  # the writer reports a ledger that has failed
+            await self.replicas.save()
 
     def _unsettled(self) -> list[ReplicaState]:
         return [state for state in self.replicas.states if state.status == "stale"]
 
     def _review_soon(self) -> None:
-        if self._unsettled() and (self._reviewer is None or self._reviewer.done()):
+        if self.at_server and self._unsettled() and (self._reviewer is None or self._reviewer.done()):
             self._reviewer = self._background.start(self._review())
 
     async def _review(self) -> None:
+        assert self._servers is not None
         while states := self._unsettled():
-            with contextlib.suppress(Fault):  # the writer reports a ledger that has failed
-                await self.replicas.save()
-            if self._servers is None:
-                return
+            await self._save()
             await asyncio.sleep(REVIEW_EVERY_S)
             await asyncio.gather(
                 *(self._servers.review(s, self._lock) for s in states if s.status == "stale")
