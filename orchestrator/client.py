@@ -4,6 +4,8 @@ Every request is safe to send again, so a broken connection or a restart of the 
 """
 
 import asyncio
+import contextlib
+import functools
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
@@ -14,6 +16,7 @@ import msgspec
 from orchestrator.errors import ConfigError, Fault, StopRun
 from orchestrator.ledger.token_arrays import to_lists
 from orchestrator.service import wire
+from orchestrator.service.heartbeat import Heartbeat
 from orchestrator.service.transport import Transport
 from orchestrator.service.wire import Health
 from orchestrator.tasks.values import BadInput, plain
@@ -22,6 +25,7 @@ from orchestrator.training.updates.rolling import rolling_update
 from orchestrator.training_types import Batch, Group, Replica
 from orchestrator.types import Task
 from orchestrator.util.blocking import Blocking, HasBlockingForms, blocking_form, ran_to_its_end
+from orchestrator.util.concurrency import uninterrupted
 
 __all__ = ["Client", "Health"]
 
@@ -39,7 +43,9 @@ class Client(HasBlockingForms):
     def __init__(
         self, url: str, *, token_env: str | None = None, patience_s: float = 300, wait_s: float = wire.WAIT_S
     ) -> None:
-        self._transport = Transport(url, token_env, patience_s, wait_s)
+        self._new_transport = functools.partial(Transport, url, token_env, patience_s, wait_s)
+        self._transport = self._new_transport()
+        self._heartbeat: Heartbeat | None = None
         self._call = self._transport.call
         self._blocking = Blocking(self, "open the Client first: `with client:`")
         self._last: tuple[int | None, int] = (None, 0)
@@ -70,11 +76,14 @@ class Client(HasBlockingForms):
             check_version()
             earlier = self._last[1] if policy_version == self._last[0] else 0
             self._has_its_batch, self._counts_steps = False, step is None
+            counted = f"{policy_version}.{earlier}"
+            if step is None and self._heartbeat is None:
+                self._heartbeat = Heartbeat(self._new_transport(), self._name)
             batch = await self._batch(
                 "collect",
                 arrays,
                 check_version,
-                step=f"{policy_version}.{earlier}" if step is None else step,
+                step=counted if step is None else step,
                 policy_version=policy_version,
                 groups=groups,
                 tasks=_rows(tasks),
@@ -84,6 +93,8 @@ class Client(HasBlockingForms):
                 **_sampling(sampling),
             )
             self._last, self._has_its_batch = (batch.policy_version, earlier + 1), True
+            if step is None and self._heartbeat is not None:
+                self._heartbeat.first_step = self._heartbeat.first_step or counted
         return batch
 
     async def evaluate(
@@ -201,8 +212,10 @@ class Client(HasBlockingForms):
             if self._has_its_batch and ran_to_its_end(error):
                 await self._finish()
         finally:
-            self._has_its_batch = False
-            await self._transport.aclose()
+            self._has_its_batch, heartbeat, self._heartbeat = False, self._heartbeat, None
+            async with contextlib.aclosing(self._transport):
+                if heartbeat is not None:
+                    await uninterrupted(heartbeat.aclose())
 
     async def _batch(
         self, name: str, arrays: bool, before_retry: Callable[[], None] = lambda: None, **fields: Any

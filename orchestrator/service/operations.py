@@ -13,10 +13,10 @@ from orchestrator.ledger import files
 from orchestrator.ledger.writer import Ledger
 from orchestrator.service import wire
 from orchestrator.service.shared_calls import Draining, SharedCalls
+from orchestrator.service.step_owners import StepOwners
 from orchestrator.telemetry.in_flight import WorkInFlight
 from orchestrator.training.requests.keys import key_for
 from orchestrator.training.requests.runner import RequestRunner
-from orchestrator.training.restarts import StepOwners
 from orchestrator.training_types import Batch
 from orchestrator.types import Task
 from orchestrator.util import codec
@@ -112,8 +112,13 @@ class Operations:
             )
 
         if asked.counted_by is not None:
-            self._step_owners.take(key_for("step", asked.step), asked.counted_by)
-            if self._version_gate.paused and self._paused_by not in (None, "", asked.counted_by):
+            step, pausing = (
+                key_for("step", asked.step),
+                self._paused_by if self._version_gate.paused else None,
+            )
+            if not await self._step_owners.take(step, asked.counted_by, pausing, wait_s):
+                return None
+            if self._version_gate.paused and pausing == self._paused_by not in (None, "", asked.counted_by):
                 await self.resume(wire.Resume(asked.policy_version))  # it crashed during its update
         # So that a restarted trainer joins the phase that it had asked for.
         return await self._join(msgspec.structs.replace(asked, counted_by=None), phase, wait_s)
@@ -214,6 +219,11 @@ class Operations:
 
     async def finish(self, _: wire.Finish) -> wire.Health:
         await uninterrupted(self._phases.end.reached())
+        return self.health()
+
+    async def heartbeat(self, asked: wire.Heartbeat) -> wire.Health:
+        first_step = None if asked.first_step is None else key_for("step", asked.first_step)
+        self._step_owners.hear(asked.counted_by, first_step, closing=asked.closing)
         return self.health()
 
     async def _prepare(self, asked: wire.Collect | wire.Evaluate, groups: int, size: int | None) -> None:

@@ -48,6 +48,14 @@ class Finish(Request):
     pass
 
 
+class Heartbeat(Request):
+    """A caller that gives `counted_by` sends this every second, or another may take its place."""
+
+    counted_by: Annotated[str, Meta(max_length=64)]
+    first_step: str | None = None
+    closing: bool = False
+
+
 class Evaluate(Request, kw_only=True):
     """Without `tasks`, those of the variant."""
 
@@ -214,6 +222,7 @@ ROUTES = {
     "drain_replica": Route(ReplicaUrl, Replicas, "Send a replica no more calls, and wait for it", waits=True),
     "remove_replica": Route(ReplicaUrl, Replicas, "Drain a replica, and forget it", waits=True),
     "finish": Route(Finish, Health, "Say that the training has run to its end"),
+    "heartbeat": Route(Heartbeat, Health, "Say that a caller with default steps is still running"),
 }
 """Each is a POST to /v1/NAME, and is safe to send again."""
 

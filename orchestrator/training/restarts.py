@@ -1,13 +1,8 @@
 """Tells a restarted trainer, which gets its stored batches again, from another one, which must not."""
 
-from collections import deque
-
 from orchestrator.errors import ConfigError
 from orchestrator.ledger import on_demand
 from orchestrator.ledger.writer import Ledger
-from orchestrator.training.requests.keys import KeyInUse
-
-_REMEMBERED = 1000
 
 
 class TrainingEnd:
@@ -45,26 +40,3 @@ class TrainingEnd:
     async def _set(self, *, ended: bool) -> None:
         self._stored = None  # read again, whether or not the write comes through
         await self._ledger.call(on_demand.set_training_end, self._ledger.db, ended)
-
-
-class StepOwners:
-    """Clients count their default steps alike. One that takes another's step is taken for its restart.
-
-    If that other client is heard from again, both are running, and they would train on the same batches.
-    """
-
-    def __init__(self) -> None:
-        self._owners: dict[str, str] = {}
-        self._replaced: deque[str] = deque(maxlen=_REMEMBERED)
-
-    def take(self, step: str, client: str) -> None:
-        if client in self._replaced:
-            raise KeyInUse(
-                "two clients are collecting with default steps, and so get the same batches. Have each pass "
-                "its own `step`, or the same `step` if they should share a batch."
-            )
-        if (owner := self._owners.pop(step, client)) != client and owner not in self._replaced:
-            self._replaced.append(owner)
-        self._owners[step] = client
-        if len(self._owners) > _REMEMBERED:
-            del self._owners[next(iter(self._owners))]

@@ -126,6 +126,7 @@ async def test_the_document_is_valid_and_describes_every_real_exchange(service):
         "drain_replica": {"url": spare.base_url},
         "remove_replica": {"url": spare.base_url},
         "finish": {},
+        "heartbeat": {"counted_by": "a"},
     }
     assert {f"/v1/{name}" for name in requests} == {path for path in document["paths"] if "/v1/" in path}
     for name, body in requests.items():

@@ -2,11 +2,16 @@
 
 import asyncio
 import contextlib
+import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from orchestrator import ConfigError, StopRun
 from orchestrator.client import Client
+from orchestrator.service import heartbeat, step_owners
 from support import sums, until
 
 
@@ -49,16 +54,66 @@ async def test_stopping_the_server_ends_no_training_and_fails_no_client(service,
     assert await train(service, [0]) == [True]
 
 
-async def test_two_running_clients_cannot_go_on_sharing_default_steps(service):
-    first, second = await service.start(), await service.client()
-    for client in (first, second):
+@pytest.fixture
+def quick_heartbeats(monkeypatch):
+    monkeypatch.setattr(heartbeat, "EVERY_S", 0.02)
+    monkeypatch.setattr(step_owners, "SILENCE_S", 3600)
+
+
+async def test_of_two_clients_that_start_at_once_only_one_gets_a_batch(service, quick_heartbeats):
+    clients = [await service.start(), await service.client()]
+    results = await asyncio.gather(*(c.collect(1, policy_version=0) for c in clients), return_exceptions=True)
+    (refusal,) = [result for result in results if isinstance(result, ConfigError)]
+    assert "two clients" in str(refusal) and "its own `step`" in str(refusal)
+    assert not (await clients[1 - results.index(refusal)].collect(1, policy_version=1)).repeated
+    shared = [await client.collect(1, policy_version=2, step=2) for client in clients]
+    assert shared[0].groups == shared[1].groups
+
+
+async def test_a_restarted_server_learns_again_whose_steps_they_are(service, quick_heartbeats, monkeypatch):
+    await (await service.start()).collect(1, policy_version=0)
+    await service.stop()
+    heard, hear = [], step_owners.StepOwners.hear
+    monkeypatch.setattr(step_owners.StepOwners, "hear", lambda *args, **kw: heard.append(hear(*args, **kw)))
+    second = await service.start()
+    await until(lambda: len(heard) > 1)
+    with pytest.raises(ConfigError, match="two clients"):
+        await second.collect(1, policy_version=0)
+
+
+BUSY_TRAINER = """
+import asyncio, sys
+from orchestrator.client import Client
+
+async def main():
+    async with Client(sys.argv[1]) as client:
         await client.collect(1, policy_version=0)
-    with pytest.raises(ConfigError, match=r"two clients .* its own `step`"):
-        await first.collect(1, policy_version=1)
-    assert not (await second.collect(1, policy_version=1)).repeated
-    for step in (2, 3):
-        shared = [await client.collect(1, policy_version=step, step=step) for client in (first, second)]
-        assert shared[0].groups == shared[1].groups
+        print("training", flush=True)
+        input()  # blocks the event loop, as a gradient step would
+        await client.collect(1, policy_version=1)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_client_is_replaced_only_once_it_is_silent(service, quick_heartbeats, monkeypatch, fate):
+    second, pipes = await service.start(), dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", BUSY_TRAINER, service.url], **pipes) as first:
+        try:
+            assert await asyncio.to_thread(first.stdout.readline) == b"training\n"
+            with pytest.raises(ConfigError, match="two clients"):
+                await second.collect(1, policy_version=0)
+            first.send_signal(fate)
+            os.waitid(os.P_PID, first.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            await second.health()  # by now, the last heartbeat has been read
+            monkeypatch.setattr(step_owners, "SILENCE_S", 0.2)
+            assert (await second.collect(1, policy_version=0)).repeated
+            if fate == signal.SIGSTOP:
+                first.send_signal(signal.SIGCONT)
+                assert b"two clients" in (await asyncio.to_thread(first.communicate, b"\n"))[1]
+        finally:
+            first.kill()
 
 
 @pytest.mark.parametrize("method", ["collect", "evaluate"])

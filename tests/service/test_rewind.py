@@ -19,6 +19,7 @@ async def test_a_rewind_ends_the_call_under_way_and_gives_fresh_results(service)
     await restarted.rewind(1)
     waiting.cancel()
     await asyncio.gather(waiting, return_exceptions=True)
+    await client.__aexit__(None, KeyboardInterrupt())
     await restarted.rewind(1)  # the first client may have asked again meanwhile
     service.model.held = set()
     again = await restarted.collect(groups=2, policy_version=1)

@@ -26,6 +26,7 @@ async def test_default_steps_are_the_engines_and_a_restarted_trainer_repeats_the
     client = await service.start()
     first = [await client.collect(1, policy_version=version) for version in (0, 0, 1)]
     assert [batch.step for batch in first] == ["0.0", "0.1", "1.0"]
+    await client.__aexit__(None, KeyboardInterrupt())
     again = await (await service.client()).collect(1, policy_version=1)
     assert again.repeated and again.groups == first[2].groups
 

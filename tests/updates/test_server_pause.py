@@ -163,7 +163,24 @@ async def test_no_server_stays_paused_after_an_error_or_a_crash(out, pair):
         assert not any(server.weights.paused for server in pair)
 
 
-async def test_through_the_service_and_its_restart(out, pair):
+async def test_a_second_client_does_not_end_the_pause_of_one_that_is_running(out, pair, monkeypatch):
+    monkeypatch.setattr("orchestrator.service.step_owners.SILENCE_S", 3600)
+    async with (
+        trainer(out, pair[:1], training=VLLM) as engine,
+        serving(engine._engine, "127.0.0.1", 0, None) as url,
+        Client(url) as first,
+        Client(url) as second,
+    ):
+        await first.collect(1, policy_version=0)
+        await first.pause()
+        with pytest.raises(ConfigError, match="two clients"):
+            await second.collect(1, policy_version=1)
+        assert pair[0].weights.paused
+
+
+async def test_through_the_service_and_its_restart(out, pair, monkeypatch):
+    monkeypatch.setattr("orchestrator.service.step_owners.SILENCE_S", 0.05)
+
     @contextlib.asynccontextmanager
     async def served():
         async with (

@@ -4,7 +4,6 @@ The watching has a thread of its own, since a trainer's code may block the engin
 """
 
 import asyncio
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -114,8 +113,10 @@ class RestartWatch:
                 return reason
             loop.call_soon_threadsafe(_settle, watch.answered, False)
             await asyncio.sleep(liveness.CHECK_EVERY_S / 4)
-        on_alive = functools.partial(loop.call_soon_threadsafe, self._alive, watch)
-        return await server.until_restart(self._replicas.seen_at.get(watch.state.name), on_alive)
+        seen_at = self._replicas.seen_at.get(watch.state.name)
+        return await server.until_restart(
+            seen_at, lambda at: loop.call_soon_threadsafe(self._alive, watch, at)
+        )
 
     def _alive(self, watch: _Watch, seen_at: float | None) -> None:
         _settle(watch.answered, True)
