@@ -134,8 +134,11 @@ class RLlinkConfig(_TrainerSection):
     refresh_s: Positive | None = 10
     activation: Activation = "tanh"
     head_activation: Activation = "relu"
+    check_activations: bool = True
+    unacknowledged: Literal["stop", "resend", "drop"] = "stop"
 
     operational = PolicySection.operational | {"host", "port", "batch_steps", "wait_for_update", "refresh_s"}
+    operational |= {"check_activations", "unacknowledged"}
 
     @model_validator(mode="after")
     def _fits_the_default_network(self) -> Self:

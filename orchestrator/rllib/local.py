@@ -15,8 +15,8 @@ from orchestrator.ledger.records import Key
 from orchestrator.policies.base import Episode, GradedEpisode, Tools
 from orchestrator.rllib import frames, steps
 from orchestrator.rllib.config import RLlinkConfig
-from orchestrator.rllib.link import Link
-from orchestrator.rllib.network import Gaussian, Network, distribution
+from orchestrator.rllib.link import Link, PackedEpisode
+from orchestrator.rllib.network import Gaussian, Network, check_activation, distribution
 from orchestrator.rllib.space_config import Box
 from orchestrator.rllib.spaces import checker, numbers
 from orchestrator.rllib.spool import Spool
@@ -123,6 +123,10 @@ class LocalInference:
         self._spool = Spool(folder)
         for file in self._spool.unsent():
             self._link.report(packed := file.read_bytes(), frames.steps_in(packed), file)
+        sent = [(file.read_bytes(), file) for file in self._spool.unacknowledged()]
+        self._link.unacknowledged(
+            [PackedEpisode(packed, frames.steps_in(packed), file) for packed, file in sent]
+        )
         return {
             key: _UngradedEpisode(packed := file.read_bytes(), frames.steps_in(packed), file)
             for key, file in self._spool.ungraded()
@@ -164,6 +168,10 @@ class LocalInference:
         assert drawn is not None and isinstance(config.observation_space, Box)
         gaussian = isinstance(drawn, Gaussian)
         network = Network(weights, config.activation, config.head_activation, gaussian=gaussian)
+        if trainers := self._link.activations:
+            check_activation("activation", config.activation, *trainers[0])
+            if network.has_hidden_head:
+                check_activation("head_activation", config.head_activation, *trainers[1])
         shape = config.observation_space.shape
         try:
             given = network(np.zeros(shape))

@@ -58,6 +58,7 @@ class Network:
         layers = [layer for block in encoder for layer in (*block, _ACTIVATIONS[activation])]
         layers += [layer for block in head for layer in (*block, _ACTIVATIONS[head_activation])]
         self._layers = layers[:-1]
+        self.has_hidden_head = len(head) > 1
 
     def __call__(self, observation: Array) -> Array:
         x = observation.astype(np.float32)
@@ -91,6 +92,14 @@ def _linear(weight: Array, bias: Array | int) -> Layer:
 
 def _norm(weight: Array, bias: Array | int) -> Layer:
     return lambda x: (x - x.mean()) / np.sqrt(x.var() + _NORM_EPSILON) * weight + bias
+
+
+def check_activation(key: str, own: str, trainers_key: str, trainers: str) -> None:
+    if _ACTIVATIONS.get(trainers) is not _ACTIVATIONS[own]:
+        advice = (
+            f"Set {key} to {trainers}" if trainers in _ACTIVATIONS else "Give your own function as `target`"
+        )
+        raise ValueError(f"its {trainers_key} is {trainers}, but policy.{key} is {own}. {advice}")
 
 
 class SampledAction(NamedTuple):

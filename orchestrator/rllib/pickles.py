@@ -1,17 +1,19 @@
-"""The policy server's pickles, written without Ray and read without running anything that they name."""
+"""RLlib's pickles, written without Ray and read without running anything that they name."""
 
+import contextlib
 import io
 import math
 import pickle
 import pickletools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 MAX_VALUES = 20_000
 """An array counts as about 30, whatever its size."""
+MAX_CONFIG_VALUES = 200_000
 MAX_DEPTH = 32
 
 # The one place of the enum that every release can resolve.
@@ -68,23 +70,60 @@ class _Reader(pickle.Unpickler):
         return lambda *args: _Call(name, args)
 
 
+class Placeholder:
+    """Stands for an object of any class, and keeps only its state."""
+
+    state: Any = None
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *_: object) -> "Placeholder":
+        return Placeholder()
+
+    def _ignore(self, *_: object) -> None:
+        pass
+
+    __setitem__ = append = extend = _ignore
+
+
+class _PlaceholderReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type(name, (Placeholder,), {})
+
+
 def reply(body: bytes) -> dict[str, Any]:
     """Raises ValueError for anything but a dict of plain values and numeric arrays."""
+    with _reading(body, MAX_VALUES):
+        found = _plain(_Reader(io.BytesIO(body)).load(), [MAX_VALUES], 0)
+    if not isinstance(found, dict):
+        raise ValueError("it is not a dict")
+    return found
+
+
+def without_classes(body: bytes) -> Any:
+    """Any pickle, with an empty subclass of `Placeholder` for each class and function that it names."""
+    with _reading(body, MAX_CONFIG_VALUES):
+        return _PlaceholderReader(io.BytesIO(body)).load()
+
+
+@contextlib.contextmanager
+def _reading(body: bytes, most: int) -> Iterator[None]:
     try:
         # The unpickler sets memory aside for whatever length or memo index it is told.
         for count, (opcode, argument, _) in enumerate(pickletools.genops(body)):
-            if count > MAX_VALUES or (opcode.name.endswith("PUT") and int(argument or 0) > MAX_VALUES):
-                raise ValueError(f"it holds more than {MAX_VALUES:,} values")
+            if count > most or (opcode.name.endswith("PUT") and int(argument or 0) > most):
+                raise ValueError(f"it holds more than {most:,} values")
             if opcode.name.startswith("EXT"):  # these reach globals through a cache, past find_class
                 raise ValueError("it uses pickle's extension registry")
-        found = _plain(_Reader(io.BytesIO(body)).load(), [MAX_VALUES], 0)
+        yield
     except ValueError:
         raise
     except Exception as error:
         raise ValueError(f"it is malformed ({type(error).__name__})") from None
-    if not isinstance(found, dict):
-        raise ValueError("it is not a dict")
-    return found
 
 
 def _plain(value: Any, budget: list[int], depth: int) -> Any:

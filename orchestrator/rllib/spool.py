@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.errors import StopRun
 from orchestrator.ledger.records import Key
 
-_UNSENT, _UNGRADED = ".unsent", ".ungraded"
+_UNSENT, _UNGRADED, _UNACKNOWLEDGED = ".unsent", ".ungraded", ".unacknowledged"
 
 
 class Spool:
@@ -18,6 +18,9 @@ class Spool:
 
     def unsent(self) -> Iterator[Path]:
         return self._folder.glob(f"*{_UNSENT}")
+
+    def unacknowledged(self) -> Iterator[Path]:
+        return self._folder.glob(f"*{_UNACKNOWLEDGED}")
 
     def ungraded(self) -> Iterator[tuple[Key, Path]]:
         for path in self._folder.glob(f"*{_UNGRADED}"):
@@ -38,6 +41,16 @@ class Spool:
             partial.write_bytes(episode)
             return partial.replace(path)
         except OSError as error:
-            raise StopRun(
-                f"cannot keep an episode in {self._folder}: {error.strerror}", kind="spool"
-            ) from None
+            raise _cannot_keep(self._folder, error) from None
+
+
+def mark(file: Path, *, sent: bool) -> Path:
+    """Notes on disk whether the trainer may have the episode. Returns the file's new path."""
+    try:
+        return file.replace(file.with_suffix(_UNACKNOWLEDGED if sent else _UNSENT))
+    except OSError as error:
+        raise _cannot_keep(file.parent, error) from None
+
+
+def _cannot_keep(folder: Path, error: OSError) -> StopRun:
+    return StopRun(f"cannot keep an episode in {folder}: {error.strerror}", kind="spool")

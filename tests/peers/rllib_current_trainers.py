@@ -6,6 +6,7 @@ python rllib_current_trainers.py EXAMPLE PORT PORT
 """
 
 import json
+import pickle
 import runpy
 import sys
 import threading
@@ -15,6 +16,8 @@ import numpy as np
 import ray
 import torch
 from gymnasium import spaces
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.external.env_runner_server_for_external_inference import (
     EnvRunnerServerForExternalInference,
 )
@@ -40,14 +43,18 @@ def describe_networks():
     for name, (actions, model) in NETWORKS.items():
         config = configure(0).environment(action_space=actions)
         config._model_config = {}
-        spec = config.rl_module(model_config=model).get_rl_module_spec(inference_only=True)
+        if name == "shared":
+            config.rl_module(rl_module_spec=RLModuleSpec(model_config=model))
+        else:
+            config.rl_module(model_config=DefaultModelConfig(**model) if name == "clipped" else model)
+        spec = config.get_rl_module_spec(inference_only=True)
         module = spec.build()
         with torch.no_grad():
             for parameter in module.parameters():
                 parameter.add_(0.1 * torch.randn_like(parameter))
         observations = torch.randn(5, 4)
         found[name] = {
-            "model": model,
+            "config": pickle.dumps(config).hex(),
             "gaussian": isinstance(actions, spaces.Box),
             "weights": {key: value.tolist() for key, value in module.get_state().items()},
             "observations": observations.tolist(),

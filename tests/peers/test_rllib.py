@@ -18,6 +18,7 @@ import pytest
 
 from orchestrator import Orchestrator, Refused, Step, StopRun, read_rollouts
 from orchestrator.rllib.network import Network
+from orchestrator.rllib.trainer_config import activations_in
 from support import ROOT, until, unused_port
 
 pytestmark = pytest.mark.timeout(900)
@@ -335,6 +336,11 @@ async def test_a_second_client_trains_with_a_function_of_its_own(current, out):
     assert {rollout.reward for rollout in rollouts} == {0, None} and max(versions) > min(versions)
 
 
+async def test_a_wrong_activation_stops_the_run(current, out):
+    with pytest.raises(StopRun, match="Set activation to tanh"):
+        await play(out, Dial, dial_policy(current) | {"activation": "relu", "outage_s": 300})
+
+
 async def test_rllink_learns_the_rewards_that_graders_gave(current, out):
     async def judge(trajectory):
         return 5000.0
@@ -355,7 +361,7 @@ async def test_rllink_learns_the_rewards_that_graders_gave(current, out):
 def test_the_built_in_network_computes_what_rllib_does(current, name):
     real = json.loads((current.folder / "networks.json").read_text())[name]
     weights = {key: np.array(value, np.float32) for key, value in real["weights"].items()}
-    activation = real["model"].get("fcnet_activation", "tanh")
-    network = Network(weights, activation, "relu", gaussian=real["gaussian"])
+    (_, activation), (_, head_activation) = activations_in(bytes.fromhex(real["config"]))
+    network = Network(weights, activation, head_activation, gaussian=real["gaussian"])
     ours = [network(np.array(observation)) for observation in real["observations"]]
     np.testing.assert_allclose(ours, real["outputs"], rtol=1e-4, atol=1e-4)

@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
 import math
+import os
+import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,12 +123,12 @@ async def test_weights_are_refreshed_when_a_new_policy_version_is_stated_and_not
         assert await act() == (0, 0)
         stated.version = 7
         assert await act() == await act() == (1, 7)
-    assert trainer.messages == ["PING", "GET_STATE", "GET_STATE"]
+    assert trainer.messages.count("GET_STATE") == 2
 
 
 async def test_with_training_off_nothing_is_reported(trainer, out):
     rollouts = await play(out, trainer.policy(training=False, batch_steps=1), rollouts=3)
-    assert trainer.messages == ["PING", "GET_STATE"] and [rollout.reward for rollout in rollouts] == [2.5] * 3
+    assert "EPISODES" not in trainer.messages and [rollout.reward for rollout in rollouts] == [2.5] * 3
 
 
 async def test_a_function_stands_in_for_the_network(trainer, out):
@@ -191,20 +194,129 @@ def test_lengths_that_disagree_are_never_encoded():
         frames.episode([0, 0], [1], [], [{}], terminated=True)
 
 
-@pytest.mark.parametrize(("breaks_at", "warned"), [("PING", False), ("EPISODES", True)])
-async def test_a_batch_is_sent_again_only_if_none_of_it_had_left(trainer, out, caplog, breaks_at, warned):
-    trainer.batch_steps = 3
+def hang_up_once(trainer, breaks_at):
     left = [b""]
+    trainer.meddle = lambda message: (
+        left.pop() if left and message["type"] == breaks_at and "GET_STATE" in trainer.messages else None
+    )
 
-    def hang_up_once(message):
-        return (
-            left.pop() if left and message["type"] == breaks_at and "GET_STATE" in trainer.messages else None
-        )
 
-    trainer.meddle = hang_up_once
+async def test_a_batch_that_had_not_left_is_sent_again(trainer, out):
+    trainer.batch_steps = 3
+    hang_up_once(trainer, "PING")
     rollouts = await play(out, trainer.policy(batch_steps=3), rollouts=3, concurrency=1)
     assert len(trainer.episodes) == 3 and [rollout.reward for rollout in rollouts] == [2.5] * 3
-    assert ("were not acknowledged" in caplog.text) == warned
+
+
+async def test_a_batch_that_had_left_only_in_part_is_sent_again(trainer, out):
+    serve, size = trainer._serve, 2**20
+
+    async def hang_up_within_the_batch(reader, writer):
+        trainer._serve, read = serve, reader.readexactly
+
+        async def read_unless_large(count):
+            if count > size:
+                raise ConnectionResetError
+            return await read(count)
+
+        reader.readexactly = read_unless_large
+        await serve(reader, writer)
+
+    trainer._serve, trainer.batch_steps = hang_up_within_the_batch, 3
+    policy = trainer.policy(batch_steps=3, target=lambda w, o: {"action": 0, "q": np.zeros(2 * size)})
+    await play(out, policy, rollouts=2, concurrency=1)
+    assert len({episode["id_"] for episode in trainer.episodes}) == len(trainer.episodes) == 2
+
+
+@pytest.mark.parametrize(("choice", "arrivals"), [("resend", 4), ("drop", 3)])
+@pytest.mark.parametrize("chosen_in_advance", [True, False])
+async def test_only_the_user_settles_an_unacknowledged_batch(
+    trainer, out, choice, arrivals, chosen_in_advance
+):
+    trainer.batch_steps = 3
+    hang_up_once(trainer, "EPISODES")
+    for _ in range(0 if chosen_in_advance else 2):
+        with pytest.raises(StopRun, match=r"1 episodes .* not acknowledged.* policy.unacknowledged"):
+            await play(out, trainer.policy(batch_steps=3), rollouts=3, concurrency=1)
+        assert len(trainer.episodes) == 1
+    await play(out, trainer.policy(batch_steps=3, unacknowledged=choice), rollouts=3, concurrency=1)
+    assert (len(trainer.episodes), len({episode["id_"] for episode in trainer.episodes})) == (arrivals, 3)
+    assert not list(out.rglob("*.un*"))
+
+
+async def test_a_batch_is_not_repeated_after_a_kill(trainer, cli):
+    trainer.meddle = lambda message: asyncio.Event().wait() if message["type"] == "EPISODES" else None
+    trainer.weights = always(0, inputs=4)
+    policy = trainer.policy(batch_steps=1, observation_space={"type": "box", "shape": [4]})
+    environment = {"type": "gymnasium", "id": "CartPole-v1"}
+    cli.job(
+        [{"id": "t"}], policy=policy, environment=environment, graders=[], rollouts_per_task=3, concurrency=1
+    )
+    process = cli.start()
+    await until(lambda: trainer.episodes)
+    process.kill()
+    process.wait()
+    trainer.meddle = lambda message: None
+    process = cli.start()
+    assert await asyncio.to_thread(process.wait) != 0
+    assert "policy.unacknowledged" in cli.log and len(trainer.episodes) == 1
+
+
+class ReLU:
+    def __reduce__(self):
+        return os.abort, ()
+
+
+DEEP_HEAD = always(0) | {"pi.net.mlp.2.weight": np.eye(2)}
+
+
+@pytest.mark.parametrize(
+    ("model", "spec", "weights", "settings", "complaint"),
+    [
+        (
+            {"fcnet_activation": "relu"},
+            None,
+            always(0),
+            {},
+            "is relu, but .* is tanh. Set activation to relu",
+        ),
+        ({}, None, always(0), {"activation": "elu"}, "Set activation to tanh"),
+        (SimpleNamespace(fcnet_activation=ReLU), None, always(0), {}, "Set activation to relu"),
+        ({"fcnet_activation": "elu"}, {"fcnet_activation": None}, always(0), {}, "Set activation to linear"),
+        ({"fcnet_activation": "GELU"}, None, always(0), {}, "is gelu.*`target`"),
+        ({"head_fcnet_activation": "tanh"}, None, DEEP_HEAD, {}, "Set head_activation to tanh"),
+        ({"head_fcnet_activation": "tanh"}, None, always(0), {}, None),
+        ({"fcnet_activation": "SiLU", "other": ReLU()}, None, always(0), {"activation": "swish"}, None),
+        ({"fcnet_activation": "relu"}, None, always(0), {"check_activations": False}, None),
+    ],
+)
+async def test_activations_must_be_the_trainers(trainer, out, model, spec, weights, settings, complaint):
+    trainer.weights, trainer.config._model_config = weights, model
+    trainer.config._rl_module_spec = spec and SimpleNamespace(model_config=spec)
+    with pytest.raises(StopRun, match=complaint) if complaint else contextlib.nullcontext():
+        await play(out, trainer.policy(**settings))
+    assert len(trainer.episodes) == (not complaint)
+
+
+async def test_a_run_that_a_wrong_activation_stopped_goes_on_once_it_is_mended(trainer, out):
+    trainer.config._model_config = {"fcnet_activation": "relu"}
+    with pytest.raises(StopRun):
+        await play(out, trainer.policy())
+    assert [rollout.reward for rollout in await play(out, trainer.policy(activation="relu"))] == [2.5]
+
+
+@pytest.mark.parametrize("config", [None, 7, b"", pickle.dumps({}), b"\x82\x01."])
+async def test_a_config_that_does_not_come_or_cannot_be_read(trainer, out, config, monkeypatch):
+    def answer(message):
+        if message["type"] != "GET_CONFIG":
+            return None
+        return asyncio.Event().wait() if config is None else framed({"type": "SET_CONFIG", "config": config})
+
+    if config is None:
+        monkeypatch.setattr("orchestrator.rllib.link.GREETING_S", 0.5)
+    trainer.meddle = answer
+    with pytest.raises(StopRun, match="set check_activations: false"):
+        await play(out, trainer.policy())
 
 
 async def test_episodes_that_cannot_be_sent_at_the_end_are_counted(trainer, out, caplog):

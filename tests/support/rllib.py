@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import io
 import pickle
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -152,6 +153,7 @@ class LinkServer(TcpServer):
         self.batch_steps, self.steps = batch_steps, 0
         self.weights, self.version = always(0), 0
         self.messages, self.batches = [], []
+        self.config = SimpleNamespace(_model_config={}, _rl_module_spec=None)
 
     def policy(self, **settings):
         spaces = {"observation_space": LINE, "action_space": TWO}
@@ -177,6 +179,8 @@ class LinkServer(TcpServer):
     def _execute(self, message):
         if message["type"] == "PING":
             return framed({"type": "PONG"})
+        if message["type"] == "GET_CONFIG":
+            return framed({"type": "SET_CONFIG", "config": pickle.dumps(self.config)})
         if message["type"] == "GET_STATE":
             weights = {name: packed(array) for name, array in self.weights.items()}
             state = framed(
