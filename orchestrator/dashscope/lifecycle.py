@@ -46,6 +46,10 @@ class Lifecycle:
     async def register(self) -> None:
         packages = {f.name: self._package(f) for f in self.job.functions if not f.entity_id}
         for function in self.job.functions:
+            if function.type == "reward" and not function.entity_id:
+                with doing(f"read the class of {function.name}"):
+                    _check_sub_rewards(function)
+        for function in self.job.functions:
             if function.entity_id:
                 self.say(function.name, f"{function.entity_id}, as the job file says")
                 continue
@@ -237,6 +241,15 @@ class Lifecycle:
 
     def _save(self) -> None:
         state.write(state.path_for(self._path), self._state)
+
+
+def _check_sub_rewards(function: JobFunction) -> None:
+    code = function.fcmodel
+    if code.target and package.hides_failed_sub_rewards(code.zipdir, code.target):
+        raise ConfigError(
+            f"{code.target} has sub-rewards and no @aggregate_func, so in the cloud a sub-reward that fails "
+            "would count as 0. Add one that returns a failed output, as in configs/dashscope-local."
+        )
 
 
 def _drop_aggregators(function: JobFunction, component: Any) -> None:

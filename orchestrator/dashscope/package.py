@@ -52,13 +52,28 @@ def fingerprint(words: Iterable[object], files: Iterable[Path]) -> str:
 
 def aggregators(folder: Path, classpath: str) -> list[str]:
     """The names of the class's methods that are marked `@aggregate_func`."""
+    return _marked(_classes(folder, classpath), "aggregate_func")
+
+
+def hides_failed_sub_rewards(folder: Path, classpath: str) -> bool:
+    """Whether the SDK would add the sub-rewards up. A base class of the user's may hold an aggregator."""
+    classes = _classes(folder, classpath)
+    bases = (ast.unparse(base) for found in classes for base in found.bases)
+    inherits = any(not base.endswith("AbstractRewardProcessor") for base in bases)
+    return bool(_marked(classes, "sub_reward_func")) and not (inherits or _marked(classes, "aggregate_func"))
+
+
+def _classes(folder: Path, classpath: str) -> list[ast.ClassDef]:
     *module, name = classpath.split(".")
     tree = ast.parse(Path(f"{folder.joinpath(*module)}.py").read_bytes())
-    classes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef) and node.name == name)
+    return [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef) and node.name == name]
+
+
+def _marked(classes: list[ast.ClassDef], decorator: str) -> list[str]:
     return [
         method.name
         for found in classes
         for method in found.body
         if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef)
-        and any("aggregate_func" in ast.unparse(mark) for mark in method.decorator_list)
+        and any(decorator in ast.unparse(mark) for mark in method.decorator_list)
     ]

@@ -1,5 +1,7 @@
 """The `sagemaker` section, policy and sink. Reading them needs no botocore."""
 
+import sys
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
@@ -43,15 +45,25 @@ class SageMakerPlugin(PluginSection, SageMakerConfig):
                 "a SageMaker trajectory can be played by only one variant. Remove `sweep` and `variants`."
             )
 
-    def check_task(self, task: Task) -> str | None:
-        row = task.row
-        if isinstance(self, SinkSection):
-            row = {column: row[column] for column in ROW_COLUMNS if column in row}
-        try:
-            read_ticket(task.context or row, self.allowed_endpoints)
-        except BadTicket as problem:
-            return f"SageMaker cannot take this task: {problem}"
-        return None
+    @property
+    def check_task(self) -> Callable[[Task], str | None]:
+        """A new check for each reading of the tasks, since it remembers their trajectories."""
+        seen: set[tuple[str, str]] = set()
+
+        def check(task: Task) -> str | None:
+            row = task.row
+            if isinstance(self, SinkSection):
+                row = {column: row[column] for column in ROW_COLUMNS if column in row}
+            try:
+                ticket = read_ticket(task.context or row, self.allowed_endpoints)
+            except BadTicket as problem:
+                return f"SageMaker cannot take this task: {problem}"
+            if (trajectory := (sys.intern(ticket.job_arn), ticket.trajectory_id)) in seen:
+                return f"an earlier row has the trajectory id {trajectory[1]!r}, which takes only one reward"
+            seen.add(trajectory)
+            return None
+
+        return check
 
 
 class SageMakerPolicyConfig(SageMakerPlugin, PolicySection):

@@ -12,6 +12,7 @@ from orchestrator.errors import ConfigError, Fault, StopRun
 from orchestrator.ledger import files
 from orchestrator.ledger.writer import Ledger
 from orchestrator.service import wire
+from orchestrator.service.policy_servers import policy_servers
 from orchestrator.service.shared_calls import Draining, SharedCalls
 from orchestrator.service.step_owners import StepOwners
 from orchestrator.telemetry.in_flight import WorkInFlight
@@ -81,6 +82,7 @@ class Operations:
         health = wire.Health("ok", self._version_gate.version, runner.queue.backlog if runner else 0)
         runtimes = self._engine.components.runtimes
         health.group_graded = [r.variant.name for r in runtimes if r.grading.has_group_graders]
+        health.servers = policy_servers(self._engine.variants)
         if self.draining:
             health.status = "draining"
         elif runner is not None and runner.running.done():

@@ -164,6 +164,13 @@ class Refusal(Struct):
     error: Problem
 
 
+class PolicyServers(Struct):
+    """How many a variant's `base_url` lists, and the temperature that the job sends them, if any."""
+
+    count: int
+    temperature: Any
+
+
 class Health(Struct, omit_defaults=True):
     """A caller without the token gets only `status`. `backlog` counts unfinished rollouts."""
 
@@ -173,6 +180,8 @@ class Health(Struct, omit_defaults=True):
     error: Problem | None = None
     group_graded: list[str] = []
     """The variants that have a group grader."""
+    servers: dict[str, PolicyServers] = {}
+    """By variant, for the policies that have a `base_url`."""
 
 
 class Finished(Struct, tag="group"):

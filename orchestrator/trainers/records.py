@@ -64,8 +64,9 @@ def turn_rewards(rollout: Rollout, record: TokenRecord) -> list[float]:
 
 
 def versions(rollout: Rollout, record: TokenRecord) -> list[int]:
+    """Empty if any is unknown, since the others would pass for all."""
     turns = rollout.trajectory.all_turns if rollout.trajectory else []
     found: list[int | None] = []
     for turn in (turns[number] for number, _, _ in record.spans):
         found += [version for version, _, _ in turn.version_spans or ()] or [turn.policy_version]
-    return [version for version in found if version is not None]
+    return [] if None in found else [version for version in found if version is not None]

@@ -5,6 +5,7 @@ None, which TRL leaves out of the group's mean.
 """
 
 import asyncio
+import functools
 import hashlib
 import logging
 import uuid
@@ -16,7 +17,7 @@ import msgspec
 
 from orchestrator.client import Client
 from orchestrator.errors import ConfigError
-from orchestrator.policies.config import HttpPolicyConfig
+from orchestrator.service.wire import PolicyServers
 from orchestrator.tasks.values import shown
 from orchestrator.trainers import records
 from orchestrator.trainers.model_policy import ModelPolicy
@@ -107,9 +108,18 @@ class RolloutFunc:
                 "yourself, pass RolloutFunc(..., own_weight_sync=True)."
             )
         if updated and not self._own_weight_sync:
-            for policy in policies:
-                if isinstance(policy, HttpPolicyConfig):
-                    _check_server(policy, trainer.temperature)
+            for name, servers in self._servers.items():
+                if self._variant in (None, name):
+                    _check_servers(servers, trainer.temperature)
+
+    @functools.cached_property
+    def _servers(self) -> dict[str, PolicyServers]:
+        if isinstance(self._source, Client):
+            return self._source.health_sync().servers
+        from orchestrator.engine.orchestrator import variants_of
+        from orchestrator.service.policy_servers import policy_servers
+
+        return policy_servers(variants_of(self._source))
 
     def _check_split_groups(self, share: int, size: int) -> None:
         if self._groups_may_be_split:
@@ -154,6 +164,11 @@ class RolloutFunc:
         reasons = [_left_out(rollout) for rollout in rollouts]
         if "split" in reasons and not self._leave_out_split:
             raise ConfigError(_several_records(rollouts[reasons.index("split")]))
+        if any(not why and r.policy_version is None for r, why in zip(rollouts, reasons, strict=True)):
+            raise ConfigError(
+                "the policy's server may have restarted since its weights were updated, and TRL would take "
+                "its rollouts for those of the current weights. Load these into it, and call `add_replica`."
+            )
         self._has_had_tokens |= any(map(records.were_withheld, rollouts))
         self._report(Counter(reasons))
         end = getattr(processor, "tokenizer", processor).eos_token_id
@@ -222,14 +237,14 @@ def rollout_reward(
     return rollout_reward
 
 
-def _check_server(policy: HttpPolicyConfig, temperature: float) -> None:
-    if len(policy.urls) > 1:
+def _check_servers(servers: PolicyServers, temperature: float) -> None:
+    if servers.count > 1:
         raise ConfigError(
-            f"TRL sends new weights to one server, but policy.base_url lists {len(policy.urls)}. "
+            f"TRL sends new weights to one server, but policy.base_url lists {servers.count}. "
             "Use one, with vLLM's --data-parallel-size."
         )
     # Left unset, it is whatever the model's generation config says.
-    if (own := (policy.sampling | policy.extra_body).get("temperature", "not set")) != temperature:
+    if (own := "not set" if servers.temperature is None else servers.temperature) != temperature:
         raise ConfigError(
             f"TRL computes its loss at the temperature {temperature:g}, but the policy's is {own}. "
             f"Set policy.sampling.temperature to {temperature:g}."

@@ -1,8 +1,8 @@
-"""RLlink servers on current Ray: one that writes down what it is sent, and then the example's.
+"""RLlink servers on current Ray: one that writes down what it is sent, one with a lambda, and the example's.
 
 It also writes what RLlib's own modules compute, for each kind of default network.
 
-python rllib_current_trainers.py EXAMPLE PORT PORT
+python rllib_current_trainers.py EXAMPLE PORT PORT PORT
 """
 
 import json
@@ -100,6 +100,9 @@ dial = (
     .training(train_batch_size_per_learner=200, minibatch_size=100, gamma=0.5, lr=0.01)
 )
 threading.Thread(target=train, args=[dial.build_algo()], daemon=True).start()
+unpicklable = configure(int(PORTS[2])).callbacks(on_train_result=lambda **_: None)
+EnvRunnerServerForExternalInference(config=unpicklable)
 
 sys.argv = [EXAMPLE, PORTS[0]]
-runpy.run_path(EXAMPLE, run_name="__main__")
+# Not with runpy, which would replace the module in which pickle looks for `Recorder`.
+exec(Path(EXAMPLE).read_text(), {"__name__": "__main__"})

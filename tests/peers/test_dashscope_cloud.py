@@ -150,6 +150,14 @@ def test_the_whole_lifecycle(command, project, service, model):
     assert TOKEN not in kept and SIGNATURE not in kept and json.loads(kept)["instances"] == {}
 
 
+def test_sub_rewards_that_could_fail_unseen_are_not_deployed(command, project, service):
+    code = project / "functions.py"
+    code.write_text(code.read_text().replace("    @aggregate_func\n", ""))
+    for name in ("register", "load", "submit"):
+        assert "functions.Marker has sub-rewards and no @aggregate_func" in command(name, status=2)
+    assert not service.zips and not service.jobs
+
+
 def test_failures_show_their_root_cause_and_no_secret(command, project, service, instances):
     assert "Invalid API-key." in command("register", status=1, DASHSCOPE_API_KEY="sk-wrong")
 

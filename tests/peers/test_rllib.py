@@ -97,7 +97,7 @@ def old():
 
 @pytest.fixture(scope="module")
 def current():
-    with trainers("current", "rllib", 2) as running:
+    with trainers("current", "rllib", 3) as running:
         yield running
 
 
@@ -339,6 +339,12 @@ async def test_a_second_client_trains_with_a_function_of_its_own(current, out):
 async def test_a_wrong_activation_stops_the_run(current, out):
     with pytest.raises(StopRun, match="Set activation to tanh"):
         await play(out, Dial, dial_policy(current) | {"activation": "relu", "outage_s": 300})
+
+
+async def test_a_config_with_a_lambda_stops_the_run_with_the_cause(current, out):
+    with pytest.raises(StopRun, match="cannot be pickled"):
+        await play(out, Dial, dial_policy(current) | {"port": current.ports[2], "timeout_s": 10})
+    assert "Can't pickle <function <lambda>" in current.log
 
 
 async def test_rllink_learns_the_rewards_that_graders_gave(current, out):

@@ -28,6 +28,9 @@ async def test_in_a_plain_run_the_rows_carry_the_ids(out, runtime, monkeypatch):
     rows[2] |= {"job_arn": ARN, "trajectory_id": "wrong", "answer": -1}
     with pytest.raises(ConfigError, match=r"rows\[3\]: SageMaker cannot take this task: .* needs a job_arn"):
         await run(out, runtime, rows)
+    rows[3] |= {"metadata": runtime.metadata("flat")}
+    with pytest.raises(ConfigError, match=r"rows\[3\]: an earlier row has the trajectory id 'flat'"):
+        await run(out, runtime, rows)
     assert runtime.calls == []
     assert (await run(out, runtime, rows[:3])).ok
     assert runtime.rewards == {"nested": [1], "flat": [1], "wrong": [0]}

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from orchestrator import AgentResult, ConfigError, Orchestrator, Refused, read_rollouts
 from orchestrator.client import Client
 from orchestrator.service.server import serving
+from orchestrator.testing import SimulatedModel
 from orchestrator.trainers.trl import ModelPolicy, RolloutFunc, groups_in, rollout_reward
-from support import Scripted, completion
+from support import Scripted, completion, unused_port, wait_until
 from support.agents import ask
 
 ROWS = [{"prompt": name, "bonus": bonus} for bonus, name in enumerate(["a", "b", "fail", "split", "text"])]
@@ -112,10 +113,29 @@ def test_a_server_that_would_keep_its_first_weights_is_refused(job, settings, ow
         ({"base_url": ["http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"]}, "one server"),
     ],
 )
-def test_trls_server_must_sample_what_trl_trains(job, policy, cause):
-    with Scripted(lambda _: completion()) as server, pytest.raises(ConfigError, match=cause):
-        engine = Orchestrator(**job | {"policy": server.policy() | policy})
-        RolloutFunc(engine)(["a"], trainer(size=1, use_vllm=True, vllm_mode="server"))
+async def test_trls_server_must_sample_what_trl_trains(job, policy, cause):
+    def rank(source):
+        with source, pytest.raises(ConfigError, match=cause):
+            RolloutFunc(source)(["a"], trainer(size=1, use_vllm=True, vllm_mode="server"))
+
+    async with Scripted(lambda _: completion()) as server:
+        job["policy"] = server.policy() | policy
+        await asyncio.to_thread(rank, Orchestrator(**job))
+        async with Orchestrator(**job) as engine, serving(engine._engine, "127.0.0.1", 0, None) as url:
+            await asyncio.to_thread(rank, Client(url))
+
+
+def test_rollouts_of_a_server_that_has_restarted_stop_the_training(out, monkeypatch):
+    monkeypatch.setattr("orchestrator.training.updates.restart_watch.FIRST_CHECK_S", 20)
+    port, rows = unused_port(), [{"prompt": "What is 1 + 1?", "answer": 2}]
+    policy = {"base_url": f"http://127.0.0.1:{port}/v1", "model": "m", "tokens": "vllm"}
+    with Orchestrator(out=out, policy=policy, graders="numeric") as engine:
+        step = functools.partial(RolloutFunc(engine, own_weight_sync=True), [rows[0]["prompt"]])
+        with SimulatedModel(tokens="vllm", port=port):
+            assert step(trainer(size=1, step=3, rows=rows))["rollout_reward"] == [1]
+        wait_until(lambda: engine.replicas_sync()[0].status == "stale")
+        with SimulatedModel(tokens="vllm", port=port), pytest.raises(ConfigError, match="may have restarted"):
+            step(trainer(size=1, step=3, rows=rows))
 
 
 def test_other_reward_functions_give_a_stub_no_reward(job):
