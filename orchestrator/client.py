@@ -5,7 +5,6 @@ Every request is safe to send again, so a broken connection or a restart of the 
 
 import asyncio
 import contextlib
-import functools
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
@@ -43,8 +42,8 @@ class Client(HasBlockingForms):
     def __init__(
         self, url: str, *, token_env: str | None = None, patience_s: float = 300, wait_s: float = wire.WAIT_S
     ) -> None:
-        self._new_transport = functools.partial(Transport, url, token_env, patience_s, wait_s)
-        self._transport = self._new_transport()
+        self._transport = Transport(url, token_env, patience_s, wait_s)
+        self._heartbeat_transport = Transport(url, token_env, patience_s, wait_s)
         self._heartbeat: Heartbeat | None = None
         self._call = self._transport.call
         self._blocking = Blocking(self, "open the Client first: `with client:`")
@@ -78,7 +77,7 @@ class Client(HasBlockingForms):
             self._has_its_batch, self._counts_steps = False, step is None
             counted = f"{policy_version}.{earlier}"
             if step is None and self._heartbeat is None:
-                self._heartbeat = Heartbeat(self._new_transport(), self._name)
+                self._heartbeat = Heartbeat(self._heartbeat_transport, self._name)
             batch = await self._batch(
                 "collect",
                 arrays,

@@ -80,7 +80,7 @@ class Liveness:
 
     async def _start_time(self) -> tuple[float, float] | None:
         """When the process started, and the time now. A server that does not tell is not asked again."""
-        with contextlib.suppress(Fault):
+        with contextlib.suppress(Fault, ValueError, OverflowError):  # the last two for an impossible date
             if self._has_start_time and (answer := await self._get(self._address.route("metrics"))):
                 # Without vLLM's own metrics, the process may be a proxy's.
                 if b"\nvllm:" in answer.body and (found := _START_TIME.search(answer.body)):
@@ -102,8 +102,8 @@ class Liveness:
             if deadline.expired():
                 return None
             raise net.transport_fault(error, url) from None
-        closes = answer.version != aiohttp.HttpVersion11 or answer.headers.get("Connection") == "close"
-        self._keeps_connections = not closes
+        closes = "close" in answer.headers.get("Connection", "").lower()
+        self._keeps_connections = answer.version == aiohttp.HttpVersion11 and not closes
         self._gap_s = _THROTTLED_S if answer.status == 429 else CHECK_EVERY_S
         return net.Response(answer.status, answer.headers, body)
 

@@ -30,7 +30,7 @@ class Heartbeat:
             await self._thread.submit(self._stop())
             await self._beating
         finally:
-            await asyncio.to_thread(self._thread.close)
+            self._thread.close()
 
     async def _stop(self) -> None:
         self._closing.set()

@@ -101,7 +101,7 @@ dial = (
 )
 threading.Thread(target=train, args=[dial.build_algo()], daemon=True).start()
 unpicklable = configure(int(PORTS[2])).callbacks(on_train_result=lambda **_: None)
-EnvRunnerServerForExternalInference(config=unpicklable)
+listening = EnvRunnerServerForExternalInference(config=unpicklable)  # its sockets last as long as it does
 
 sys.argv = [EXAMPLE, PORTS[0]]
 # Not with runpy, which would replace the module in which pickle looks for `Recorder`.

@@ -64,7 +64,7 @@ class RestartWatch:
         await cancel_all(*(watch.task for watch in self._watches.values() if watch.task))
         thread, self._thread = self._thread, None
         if thread is not None:
-            await asyncio.to_thread(thread.close)
+            thread.close()
 
     async def _start(self, states: Sequence[ReplicaState], *, updated: bool) -> None:
         table, watches = self._replicas.table, []
@@ -94,10 +94,8 @@ class RestartWatch:
         restart = self._thread.submit(self._until_restart(watch, asyncio.get_running_loop(), updated=updated))
         try:
             if updated and not await asyncio.shield(watch.answered):
-                for other in together:
-                    if other.state.endpoints == watch.state.endpoints and await asyncio.shield(
-                        other.answered
-                    ):
+                for other in (w for w in together if w.state.endpoints == watch.state.endpoints):
+                    if await asyncio.shield(other.answered):
                         self._on_restart(watch.state, "it was away while the others were updated")
                         return
             self._on_restart(watch.state, f"it may have restarted: {await restart}")
