@@ -162,7 +162,7 @@ async def test_the_blocking_forms(service):
             client.pause_sync()
             client.set_version_sync(1)
             assert client.submit_sync(sums(2), key="k", rollouts_per_task=1)
-            assert msgspec.structs.astuple(client.health_sync()) == ("paused", 1, 2, None, [])
+            assert msgspec.structs.astuple(client.health_sync()) == ("paused", 1, 2, None, [], {})
             client.resume_sync(2)
             assert sorted(index for index, _ in client.stream_result_sync("k")) == [0, 1]
             assert [rollout.policy_version for rollout in client.result_sync("k").rollouts] == [2, 2]
