@@ -48,6 +48,14 @@ class Finish(Request):
     pass
 
 
+class Heartbeat(Request):
+    """A caller that gives `counted_by` sends this every second, or another may take its place."""
+
+    counted_by: Annotated[str, Meta(max_length=64)]
+    first_step: str | None = None
+    closing: bool = False
+
+
 class Evaluate(Request, kw_only=True):
     """Without `tasks`, those of the variant."""
 
@@ -156,6 +164,13 @@ class Refusal(Struct):
     error: Problem
 
 
+class PolicyServers(Struct):
+    """How many a variant's `base_url` lists, and the temperature that the job sends them, if any."""
+
+    count: int
+    temperature: Any
+
+
 class Health(Struct, omit_defaults=True):
     """A caller without the token gets only `status`. `backlog` counts unfinished rollouts."""
 
@@ -165,6 +180,8 @@ class Health(Struct, omit_defaults=True):
     error: Problem | None = None
     group_graded: list[str] = []
     """The variants that have a group grader."""
+    servers: dict[str, PolicyServers] = {}
+    """By variant, for the policies that have a `base_url`."""
 
 
 class Finished(Struct, tag="group"):
@@ -214,6 +231,7 @@ ROUTES = {
     "drain_replica": Route(ReplicaUrl, Replicas, "Send a replica no more calls, and wait for it", waits=True),
     "remove_replica": Route(ReplicaUrl, Replicas, "Drain a replica, and forget it", waits=True),
     "finish": Route(Finish, Health, "Say that the training has run to its end"),
+    "heartbeat": Route(Heartbeat, Health, "Say that a caller with default steps is still running"),
 }
 """Each is a POST to /v1/NAME, and is safe to send again."""
 

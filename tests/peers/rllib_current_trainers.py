@@ -1,11 +1,12 @@
-"""RLlink servers on current Ray: one that writes down what it is sent, and then the example's.
+"""RLlink servers on current Ray: one that writes down what it is sent, one with a lambda, and the example's.
 
 It also writes what RLlib's own modules compute, for each kind of default network.
 
-python rllib_current_trainers.py EXAMPLE PORT PORT
+python rllib_current_trainers.py EXAMPLE PORT PORT PORT
 """
 
 import json
+import pickle
 import runpy
 import sys
 import threading
@@ -15,6 +16,8 @@ import numpy as np
 import ray
 import torch
 from gymnasium import spaces
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.external.env_runner_server_for_external_inference import (
     EnvRunnerServerForExternalInference,
 )
@@ -40,14 +43,18 @@ def describe_networks():
     for name, (actions, model) in NETWORKS.items():
         config = configure(0).environment(action_space=actions)
         config._model_config = {}
-        spec = config.rl_module(model_config=model).get_rl_module_spec(inference_only=True)
+        if name == "shared":
+            config.rl_module(rl_module_spec=RLModuleSpec(model_config=model))
+        else:
+            config.rl_module(model_config=DefaultModelConfig(**model) if name == "clipped" else model)
+        spec = config.get_rl_module_spec(inference_only=True)
         module = spec.build()
         with torch.no_grad():
             for parameter in module.parameters():
                 parameter.add_(0.1 * torch.randn_like(parameter))
         observations = torch.randn(5, 4)
         found[name] = {
-            "model": model,
+            "config": pickle.dumps(config).hex(),
             "gaussian": isinstance(actions, spaces.Box),
             "weights": {key: value.tolist() for key, value in module.get_state().items()},
             "observations": observations.tolist(),
@@ -93,6 +100,9 @@ dial = (
     .training(train_batch_size_per_learner=200, minibatch_size=100, gamma=0.5, lr=0.01)
 )
 threading.Thread(target=train, args=[dial.build_algo()], daemon=True).start()
+unpicklable = configure(int(PORTS[2])).callbacks(on_train_result=lambda **_: None)
+listening = EnvRunnerServerForExternalInference(config=unpicklable)  # its sockets last as long as it does
 
 sys.argv = [EXAMPLE, PORTS[0]]
-runpy.run_path(EXAMPLE, run_name="__main__")
+# Not with runpy, which would replace the module in which pickle looks for `Recorder`.
+exec(Path(EXAMPLE).read_text(), {"__name__": "__main__"})

@@ -26,6 +26,7 @@ async def test_default_steps_are_the_engines_and_a_restarted_trainer_repeats_the
     client = await service.start()
     first = [await client.collect(1, policy_version=version) for version in (0, 0, 1)]
     assert [batch.step for batch in first] == ["0.0", "0.1", "1.0"]
+    await client.__aexit__(None, KeyboardInterrupt())
     again = await (await service.client()).collect(1, policy_version=1)
     assert again.repeated and again.groups == first[2].groups
 
@@ -161,7 +162,7 @@ async def test_the_blocking_forms(service):
             client.pause_sync()
             client.set_version_sync(1)
             assert client.submit_sync(sums(2), key="k", rollouts_per_task=1)
-            assert msgspec.structs.astuple(client.health_sync()) == ("paused", 1, 2, None, [])
+            assert msgspec.structs.astuple(client.health_sync()) == ("paused", 1, 2, None, [], {})
             client.resume_sync(2)
             assert sorted(index for index, _ in client.stream_result_sync("k")) == [0, 1]
             assert [rollout.policy_version for rollout in client.result_sync("k").rollouts] == [2, 2]
