@@ -239,7 +239,7 @@ class JobConfig(Section):
 
         checks: list[TaskCheck] = [] if "max_turns" in self.model_fields_set else [check_turns]
         checks.append(lambda task: policy.check_samples(task, samples))
-        return checks + [part.check_task for part in (policy, self.environment, *self.feedback)]
+        return checks + [part.new_task_check() for part in (policy, self.environment, *self.feedback)]
 
     def identity(self) -> dict[str, Any]:
         # With its place, since the order gives the seats of a game.

@@ -45,9 +45,7 @@ class SageMakerPlugin(PluginSection, SageMakerConfig):
                 "a SageMaker trajectory can be played by only one variant. Remove `sweep` and `variants`."
             )
 
-    @property
-    def check_task(self) -> Callable[[Task], str | None]:
-        """A new check for each reading of the tasks, since it remembers their trajectories."""
+    def new_task_check(self) -> Callable[[Task], str | None]:
         seen: set[tuple[str, str]] = set()
 
         def check(task: Task) -> str | None:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
@@ -77,6 +77,10 @@ class PluginSection(Section):
     def check_task(self, task: Task) -> str | None:
         """Why the plug-in could do nothing with the task. It is asked before any model call is paid for."""
         return None
+
+    def new_task_check(self) -> Callable[[Task], str | None]:
+        """For one reading of the tasks, so that it may remember the earlier ones."""
+        return self.check_task
 
     def check_workers(self) -> str | None:
         """Why the plug-in cannot run in worker processes, starting with the key at fault."""
