@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from orchestrator.errors import Fault, Replay, as_fault
+from orchestrator.gateway.reading import RequestReader
 from orchestrator.policies.apis.base import ClientRequest
 from orchestrator.recording.agent_recorder import AgentRecorder, EpisodeOver
 from orchestrator.types import Message, Reply
@@ -46,6 +47,7 @@ class Endpoint:
         self.id = secrets.token_hex(8)
         self.url = f"{origin}/r/{self.id}/v1"
         self.key = f"sk-rollout-{secrets.token_hex(16)}"
+        self.reader = RequestReader()
         self.changed = asyncio.Event()
         """Set when a call begins or ends."""
         self.in_flight = 0

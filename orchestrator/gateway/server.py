@@ -137,8 +137,8 @@ class Gateway:
         self, api: type[ClientRequest], http: web.Request, endpoint: Endpoint | None
     ) -> tuple[bytes, ClientRequest]:
         try:
-            body = await http.read()
-            request = api(body, secrets.token_hex(12))
+            body, call_id = await http.read(), secrets.token_hex(12)
+            request = endpoint.reader.read(api, body, call_id) if endpoint else api(body, call_id)
         except web.HTTPRequestEntityTooLarge:
             status, kind, problem = 413, "too_large", f"the request is over {MAX_BODY_BYTES // 2**20} MiB"
         except (BadRequest, web.RequestPayloadError) as error:

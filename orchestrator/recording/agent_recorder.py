@@ -17,6 +17,8 @@ from orchestrator.recording.tree import Node, Tree
 from orchestrator.types import Message, Reply, StopReason, TokenRecord, Trajectory
 from orchestrator.util import codec
 
+_NOTHING_ASKED = Options()
+
 
 class EpisodeOver(Exception):
     """The model takes no more calls from this rollout. That is no fault: what was played is graded."""
@@ -134,7 +136,8 @@ class AgentRecorder(Recorder):
         sampling = self.sampling | (self.episode.options.sampling if self.episode.options else {})
         if sampling:
             options = replace(options or Options(), sampling=sampling)
-        call.options, asked = options, options and options.max_tokens
+        call.options = None if options == _NOTHING_ASKED else options  # so the policy merges no settings
+        asked = options and options.max_tokens
         most = token_limit(sampling) or self.policy.config.max_tokens or math.inf
         has_own_limit = asked and asked < most
         self.calls += 1

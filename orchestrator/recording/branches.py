@@ -12,7 +12,7 @@ def main_reply(replies: list[Node], output: str | None) -> Node:
     source = replies[-1]
     if said := content_of([{"content": output}]).text:
         # An agent may choose among replies, or make a side call after it has its answer.
-        equal = (node for node in reversed(replies) if node.content and node.content.text == said)
+        equal = (node for node in reversed(replies) if node.content.text == said)
         source = next(equal, source)
     after = {source}
     for node in replies:

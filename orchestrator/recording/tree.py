@@ -39,10 +39,16 @@ class Node:
     turn: Turn | None = None
     """With the fields below, set where the message was sampled, and not where it was only repeated."""
     ids: tuple[str, ...] = ()
-    content: Content | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
     stop: StopReason | None = None
     held: Held | None = None
+    _content: Content | None = None
+
+    @property
+    def content(self) -> Content:
+        """Worked out only when needed, which it never is while an agent sends replies back unaltered."""
+        self._content = self._content or content_of([self.message])
+        return self._content
 
     def path(self) -> list["Node"]:
         nodes, node = [], self
@@ -53,7 +59,7 @@ class Node:
 
 
 class Tree:
-    """Joins requests to the conversations so far. The work for a request is linear in its size."""
+    """Joins requests to the conversations so far. One that adds to the latest goes on from its end."""
 
     def __init__(self) -> None:
         self._root = Node({})
@@ -61,7 +67,12 @@ class Tree:
         """In the order in which they arrived."""
         self._messages: dict[Hashable, tuple[Hashable, Message]] = {}
         self._by_content: dict[Hashable, Node] = {}
+        self._indexed = 0
+        """How many of the replies are in `_by_content`."""
         self.tool_lists: list[list[dict[str, Any]]] = []
+        self._latest: list[Message] = []
+        """The messages of the latest request. They led to `_latest_ends`."""
+        self._latest_ends = [self._root]
 
     def known_tools(self, tools: Tools) -> list[dict[str, Any]]:
         """The same list for equal tools."""
@@ -73,7 +84,10 @@ class Tree:
     def join(self, messages: list[Message]) -> list[Node]:
         """The conversation that the model is to read for this request."""
         # Several, while the request fits replies that were sampled apart and came out alike.
-        ends, at, messages = [self._root], 0, [*messages]
+        ends, at = [self._root], 0
+        if _adds_a_reply(messages, self._latest):
+            ends, at = self._latest_ends, len(self._latest)
+        given, messages = messages, [*messages]
         while at < len(messages):
             if messages[at].get("role") != "assistant":
                 ends, at = self._follow(ends, messages[at]), at + 1
@@ -86,14 +100,16 @@ class Tree:
             ends, parts = self._follow_reply(ends, parts)
             at += len(parts)
             _answer_own_calls(messages, at, call_ids(parts), ends[-1].ids)
+        self._latest, self._latest_ends = [*given], ends
         return _least_used(ends).path()
 
     def add_reply(self, path: list[Node], message: Message, turn: Turn) -> Node:
         parent = path[-1] if path else self._root
-        node = Node(message, parent, turn=turn, ids=call_ids([message]), content=content_of([message]))
+        node = Node(message, parent, turn=turn, ids=call_ids([message]))
         parent.replies.append(node)
         self.replies.append(node)
-        self._by_content[node.content, node.ids or parent.key] = node
+        if parent not in self._latest_ends:  # the latest request may now fit this reply
+            self._latest = []
         return node
 
     def has_models_words(self, path: list[Node]) -> bool:
@@ -120,6 +136,9 @@ class Tree:
         for parts in spans if sampled else ():
             if found := _alike(sampled, parts):
                 return found, parts
+        for reply in self.replies[self._indexed :]:
+            self._by_content[reply.content, reply.ids or (reply.parent or self._root).key] = reply
+        self._indexed = len(self.replies)
         for parts in spans:
             # Text alone may be an example that happens to be equal, so it must follow the same message.
             if original := self._by_content.get((content_of(parts), call_ids(parts) or ends[-1].key)):
@@ -134,6 +153,17 @@ class Tree:
         parent = _least_used(ends)
         node = parent.children[key] = Node(original.message, parent, opaque=original.opaque, ids=original.ids)
         return [node]
+
+
+def _adds_a_reply(messages: list[Message], earlier: list[Message]) -> bool:
+    """Whether they repeat `earlier` and then begin a reply, which cannot change how `earlier` is read."""
+    count = len(earlier)
+    return (
+        0 < count < len(messages)
+        and messages[count].get("role") == "assistant"
+        and earlier[-1].get("role") != "assistant"
+        and messages[:count] == earlier
+    )
 
 
 def _exact_copy(ends: list[Node], messages: list[Message], at: int) -> Node | None:

@@ -15,6 +15,7 @@ from orchestrator.ledger.token_events import events_of
 from orchestrator.policies.base import Episode, Options
 from orchestrator.policies.tokens import held_ids
 from orchestrator.recording.agent_recorder import AgentRecorder, EpisodeOver
+from orchestrator.recording.matching import key_of
 from orchestrator.recording.recorder import RecordedPolicy
 from orchestrator.telemetry.stats import Telemetry
 from orchestrator.trainers import records
@@ -214,6 +215,44 @@ async def test_whatever_an_agent_does_each_id_is_trained_on_once_where_it_was_sa
         sent += await asyncio.gather(*(go_on() for _ in range(rng.randint(1, 2))))
     assert model.read == sent
     assert len(finished(recorder, rng.choice([None, "same"])).all_turns) == len(sent)
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_going_on_from_the_latest_request_gives_what_a_walk_from_the_start_does(seed, monkeypatch):
+    async def play():
+        rng = random.Random(seed)
+        calls = [Reply("Adding. \n", tool_calls=[call(f"c{n}"), call(f"d{n}")]) for n in range(40)]
+        recorder, model = recording(*(rng.choice([own, Reply(f"{own} ")]) for own in calls))
+        histories = [[user("Go.")]]
+
+        async def go_on():
+            history = rng.choice([histories[-1]] * 6 + [rng.choice(histories)])
+            reply = await recorder.call(copy.deepcopy(history))
+            own = [call(rng.choice(["", "my "]) + made["id"]) for made in reply.tool_calls]
+            copied = rng.choice([[said(reply.text, *own)], [said(reply.text.strip()), said(None, *own)]])
+            added = [*copied, *([result(made["id"]) for made in own] or [user("More.")])]
+            # A request may end anywhere: inside a reply, or between two results.
+            for end in rng.choice([[], [], [rng.randrange(len(added)) + 1]]):
+                await recorder.call(copy.deepcopy(history + added[:end]))
+            histories.append(history + added)
+
+        for _ in range(10):
+            await asyncio.gather(*(go_on() for _ in range(rng.choice([1, 1, 2]))))
+        return model.read, finished(recorder)
+
+    continued = await play()
+    monkeypatch.setattr("orchestrator.recording.tree._adds_a_reply", lambda *_: False)
+    assert continued == await play()
+
+
+async def test_each_message_of_a_growing_conversation_is_matched_once(monkeypatch):
+    matched, history = [], [user("Go.")]
+    monkeypatch.setattr("orchestrator.recording.tree.key_of", lambda m: matched.append(m) or key_of(m))
+    recorder, _ = recording()
+    for turn in range(20):
+        reply = await recorder.call(copy.deepcopy(history))
+        history += [said(reply.text.strip()), user(f"observation {turn}")]
+    assert matched == history[:-2:2]
 
 
 @pytest.mark.parametrize("habit", ["appends", "retries", "restates the time"])
