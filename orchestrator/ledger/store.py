@@ -39,7 +39,7 @@ from orchestrator.ledger.records import (
 
 _PAGE_TASKS = 512
 _PAGE_BYTES = 8 * 2**20
-_STATEMENT_BYTES = 2 * 2**20  # SQLite copies a statement's values, and fresh memory costs more than the copy
+_STATEMENT_BYTES = 2**19  # SQLite copies a statement's values, which costs more for each byte of a large one
 _NO_END = 2**62
 _UPSERT = f"""INSERT INTO rollouts VALUES {{}} ON CONFLICT (task, variant, sample) DO UPDATE
     SET {", ".join(f"{column} = excluded.{column}" for column in Row._fields[5:])}
