@@ -68,6 +68,8 @@ class RunDirectory(ExitStack):
             db.execute(f"PRAGMA journal_mode = {journal_mode(filesystem_of(real))}")
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")
+            # Debian's SQLite would write zeros over each pruned trajectory, which nearly doubles the writes.
+            db.execute("PRAGMA secure_delete = FAST")
             if fresh:
                 _create(db)
             migrate(db)

@@ -93,6 +93,18 @@ def test_a_batch_may_need_more_variables_than_a_statement_takes(db):
     assert outbox.counts(db)["print"].pending == 20
 
 
+def test_deleting_a_trajectory_does_not_write_it_again_and_its_room_is_reused(db, out):
+    body = b"x" * 2**21
+    store.commit(db, [record(1)._replace(body=body)])
+    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    db.execute("DELETE FROM trajectories")
+    assert (out / f"{files.LEDGER}-wal").stat().st_size < len(body) / 10
+    store.commit(db, [record(2)._replace(body=body)])
+    db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    assert (out / files.LEDGER).stat().st_size < 1.5 * len(body)
+    assert store.stored(db, 2, 0)[0].body == body
+
+
 def test_acknowledgements_move_calls_between_the_counts(db):
     store.commit(db, [record(1), record(2), record(3)])
     store.commit(db, [], [Ack(1, 2), Ack(2, 1, dead=True, error="no"), Ack(3, 0, due=50, error="later")])
