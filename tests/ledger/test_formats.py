@@ -48,8 +48,8 @@ def layout(out):
         return db.execute("PRAGMA user_version").fetchone(), columns
 
 
-def test_every_earlier_format_has_its_dumps():
-    wanted = {f"{number}-{kind}" for number in range(1, files.FORMAT) for kind in ("sweep", "training")}
+def test_every_format_has_its_dumps():
+    wanted = {f"{number + 1}-{kind}" for number in range(files.FORMAT) for kind in ("sweep", "training")}
     assert wanted <= {path.stem for path in DUMPS.iterdir()}
 
 
@@ -84,8 +84,32 @@ async def test_a_sweep_of_format_1_is_read_and_resumed(out):
     assert [rollout.earlier[0].reward for rollout in resumed[:4]] == [1, 2, 1, 2]
 
 
-async def test_a_training_run_of_format_1_repeats_its_step_and_goes_on(out):
-    restore("1-training", out)
+async def test_a_sweep_of_format_2_is_read_and_resumed(out, tmp_path):
+    restore("2-sweep", out)
+    rollouts = list(read_rollouts(out))
+    assert [rollout.reward for rollout in rollouts] == [1, 2, 1, 2, None, None]
+    assert (rollouts[0].trajectory.tokens[0].logprobs, rollouts[-1].error.kind) == ([-0.25], "refused")
+    summary = await sweep(out).run()
+    assert (summary.scored, summary.failed, summary.feedback["receiver"].dead) == (4, 2, 10)
+    assert [replace(rollout, earlier=[]) for rollout in read_rollouts(out)] == rollouts
+    await sweep(tmp_path / "new").run()
+    assert layout(out) == layout(tmp_path / "new")
+
+
+def test_the_pictures_branches_and_roles_of_format_2_are_read(out):
+    restore("2-agent", out)
+    (rollout,) = read_rollouts(out)
+    main = rollout.trajectory
+    assert (rollout.reward, main.role, main.completion) == (1, "assistant", "1")
+    assert main.messages[0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,iVBOR")
+    assert [record.prompt_ids for record in main.tokens] == [[1, 6], [1, 2]]
+    assert [branch.messages[0]["content"] for branch in main.branches] == ["Aside: 7"]
+    assert (main.others["user"].trained, main.others["user"].messages[0]["content"]) == (False, "Say 5.")
+
+
+@pytest.mark.parametrize("dump", ["1-training", "2-training"])
+async def test_a_training_run_repeats_its_step_and_goes_on(out, dump):
+    restore(dump, out)
     async with training(out) as engine:
         first, second = [await engine.collect(1, policy_version=version) for version in (0, 1)]
     assert (first.repeated, second.repeated, first.stats.scored) == (True, False, 2)
