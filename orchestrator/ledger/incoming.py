@@ -1,85 +1,165 @@
-"""Fills the table `incoming` with the tasks just read, many to a statement, and keeps their ids distinct."""
+"""Stores the tasks just read, many to a statement, and keeps their ids distinct."""
 
 import hashlib
 import sqlite3
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+
+from msgspec import Struct
 
 from orchestrator.errors import ConfigError
 from orchestrator.ledger import images
-from orchestrator.ledger.connection import Connection, scalar
-from orchestrator.tasks.source import SourceTask
+from orchestrator.ledger.connection import Connection, json_list, scalar
+from orchestrator.tasks.source import PlacedTask
+from orchestrator.tasks.sources import RowSource
 from orchestrator.util import codec
 
-_MOST_ROWS = 160  # an old SQLite takes 999 values in a statement
+_MOST_VALUES = 999  # in a statement, for an old SQLite
 _MOST_CHARS = 2**20
-# sqlite3 binds None and booleans several times as slowly as text and numbers.
-_ROW = "(NULL, ?, ?, ?, ?, nullif(?, ''), ?)"
 
 
-class Incoming:
-    """Tasks are in the table only after `flush`. Of their pictures, `only` those are stored, or else all."""
+class _Encoded(Struct, gc=False):
+    id: str
+    context: str
+    """Empty if there is none. sqlite3 binds None and booleans several times as slowly as text and numbers."""
+    body: str
+    line: int
+    generated_id: bool
+
+
+class TaskWriter(ABC):
+    """Of the tasks' pictures, `only` those are stored, or else all."""
+
+    def __init__(self, db: Connection, only: Collection[str] | None, into: str, row: str, own: str) -> None:
+        """`into` and `row` are parts of an INSERT, and `own` selects the rows that it has written."""
+        self._db, self._only, self._into, self._row, self._own = db, only, into, row, own
+        self.longest = 0
+        """The length of the longest task, or 0 while there is none."""
+
+    def write(self, tasks: Iterable[PlacedTask]) -> None:
+        for source, held in self._encoded(tasks):
+            self._store(source, held)
+
+    @abstractmethod
+    def _values(self, source: RowSource, held: list[_Encoded]) -> list[Any]:
+        """Those of one row after another."""
+
+    @abstractmethod
+    def _place_of(self, task_id: str) -> str:
+        """Where a stored task was read."""
+
+    def _encoded(self, tasks: Iterable[PlacedTask]) -> Iterator[tuple[RowSource, list[_Encoded]]]:
+        """As many at a time as suit one statement, all of one source."""
+        db, only, most = self._db, self._only, _MOST_VALUES // self._row.count("?")
+        held: list[_Encoded] = []
+        chars, last = 0, None
+        try:
+            for task, line, generated, source in tasks:
+                if last and (source is not last or len(held) == most or chars > _MOST_CHARS):
+                    yield last, held
+                    held, chars = [], 0
+                body = images.store(db, codec.dumps(task).decode(), only=only)
+                context = codec.dumps(task.context).decode() if task.context else ""
+                held.append(_Encoded(task.id, context, body, line, generated))
+                chars, last = chars + len(body), source
+        except ConfigError:
+            if last:
+                yield last, held  # an id that was repeated in an earlier row is named first
+            raise
+        if last:
+            yield last, held
+
+    def _store(self, source: RowSource, held: list[_Encoded]) -> None:
+        for task in held[self._insert(source, held) :]:
+            while not self._insert(source, [task]):
+                self._number_copy(source, task)
+        self.longest = max(self.longest, *[len(task.body) for task in held])
+
+    def _insert(self, source: RowSource, held: list[_Encoded]) -> int:
+        """Up to the first whose id is taken. Returns how many that is."""
+        before = self._db.total_changes
+        # With FAIL, SQLite keeps no journal from which to undo the statement.
+        statement = f"INSERT OR FAIL INTO {self._into} VALUES {', '.join([self._row] * len(held))}"
+        try:
+            self._db.execute(statement, self._values(source, held))
+        except sqlite3.IntegrityError:
+            return self._db.total_changes - before
+        return len(held)
+
+    def _number_copy(self, source: RowSource, task: _Encoded) -> None:
+        """Identical rows without ids are separate tasks: ID, ID-00000002 and so on."""
+        if not task.generated_id:
+            raise ConfigError(
+                f"{source.place(task.line)}: the id {task.id!r} is also at {self._place_of(task.id)}. "
+                "Make the ids distinct, or set tasks.id to null to have them generated."
+            ) from None
+        query = f"SELECT max(id) FROM {self._own} WHERE id > ?1 || '-' AND id < ?1 || '.'"
+        last = scalar(self._db, query, (task.id,))
+        suffix = last.rpartition("-")[2] if last else "1"
+        task.id = f"{task.id}-{int(suffix) + 1:08}" if suffix.isdecimal() else f"{last}-"
+        task.body = codec.dumps(codec.loads(task.body) | {"id": task.id}).decode()
+
+
+class Incoming(TaskWriter):
+    """Fills the table `incoming`, where tasks wait to be compared with a set, shuffled or picked from."""
 
     def __init__(self, db: Connection, shuffle: int | None, only: Collection[str] | None) -> None:
+        super().__init__(db, only, "incoming", "(NULL, ?, ?, ?, ?, nullif(?, ''), ?)", "incoming")
         # In the ledger's own file, since the temporary folder of a cluster node is often tiny or in memory.
         db.execute(
             """CREATE TABLE incoming (
                no INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, generated, place, rank, context, body)"""
         )
-        self._db, self._shuffle, self._only = db, shuffle, only
-        self._held: list[SourceTask] = []
-        self._values: list[Any] = []
-        self._chars = 0
+        self._shuffle = shuffle
 
-    def add(self, found: SourceTask) -> None:
-        self._held.append(found)
-        self._values += self._row(found)
-        if len(self._held) == _MOST_ROWS or self._chars > _MOST_CHARS:
-            self.flush()
+    def _values(self, source: RowSource, held: list[_Encoded]) -> list[Any]:
+        values: list[Any] = []
+        for task in held:
+            # Ranking by a hash of the id keeps a seed's order when rows are added or moved.
+            rank = 0 if self._shuffle is None else hash_of(f"{self._shuffle}:{task.id}")
+            values += task.id, int(task.generated_id), source.place(task.line), rank, task.context, task.body
+        return values
 
-    def flush(self) -> None:
-        held, values = self._held, self._values
-        self._held, self._values, self._chars = [], [], 0
-        if held and not self._insert(len(held), values):
-            for found in held:
-                while not self._insert(1, self._row(found)):
-                    found.task.id = self._next_copy(found)
-            self._chars = 0
+    def _place_of(self, task_id: str) -> str:
+        return str(scalar(self._db, "SELECT place FROM incoming WHERE id = ?", (task_id,)))
 
-    def longest(self) -> int:
-        """The length of the longest task, or 0 if there is none."""
-        return scalar(self._db, "SELECT max(length(body)) FROM incoming") or 0
 
-    def _row(self, found: SourceTask) -> list[Any]:
-        task, line, generated, source = found
-        text = codec.dumps(task).decode()
-        self._chars += len(text)
-        # Ranking by a hash of the id keeps a seed's order when rows are added or moved.
-        rank = 0 if self._shuffle is None else hash_of(f"{self._shuffle}:{task.id}")
-        context = codec.dumps(task.context).decode() if task.context else ""
-        body = images.store(self._db, text, only=self._only)
-        return [task.id, int(generated), source.place(line), rank, context, body]
+class NewSet(TaskWriter):
+    """Fills an empty task set in the order of reading."""
 
-    def _insert(self, rows: int, values: list[Any]) -> bool:
-        """All of them, or none if an id is taken."""
-        try:
-            self._db.execute(f"INSERT INTO incoming VALUES {', '.join([_ROW] * rows)}", values)
-        except sqlite3.IntegrityError:
-            return False
-        return True
+    def __init__(self, db: Connection, no: int) -> None:
+        into, row = "tasks (task_set, id, context, body)", f"({no}, ?, nullif(?, ''), ?)"
+        super().__init__(db, None, into, row, f"(SELECT no, id FROM tasks WHERE task_set = {no})")
+        self._sources: list[RowSource] = []
+        self._count = 0
 
-    def _next_copy(self, found: SourceTask) -> str:
-        """Identical rows without ids are separate tasks: ID, ID-00000002 and so on."""
-        db, task_id = self._db, found.task.id
-        if not found.generated_id:
-            first = scalar(db, "SELECT place FROM incoming WHERE id = ?", (task_id,))
-            raise ConfigError(
-                f"{found.place}: the id {task_id!r} is also at {first}. "
-                "Make the ids distinct, or set tasks.id to null to have them generated."
-            ) from None
-        last = scalar(db, "SELECT max(id) FROM incoming WHERE id > ?1 || '-' AND id < ?1 || '.'", (task_id,))
-        suffix = last.rpartition("-")[2] if last else "1"
-        return f"{task_id}-{int(suffix) + 1:08}" if suffix.isdecimal() else f"{last}-"
+    def write(self, tasks: Iterable[PlacedTask]) -> None:
+        # One row has the lines of many tasks, from the set's `first` on. Only an error reads them.
+        self._db.execute("CREATE TABLE task_lines (first INTEGER PRIMARY KEY, source, lines)")
+        super().write(tasks)
+        self._db.execute("DROP TABLE task_lines")
+
+    def _store(self, source: RowSource, held: list[_Encoded]) -> None:
+        if source not in self._sources[-1:]:
+            self._sources.append(source)
+        noted = self._count, len(self._sources) - 1, json_list([task.line for task in held])
+        self._db.execute("INSERT INTO task_lines VALUES (?, ?, ?)", noted)
+        self._count += len(held)
+        super()._store(source, held)
+
+    def _values(self, source: RowSource, held: list[_Encoded]) -> list[Any]:
+        values: list[str] = []
+        for task in held:
+            values += task.id, task.context, task.body
+        return values
+
+    def _place_of(self, task_id: str) -> str:
+        query = f"SELECT count(*) FROM {self._own} WHERE no < (SELECT no FROM {self._own} WHERE id = ?)"
+        index = scalar(self._db, query, (task_id,))
+        query = "SELECT first, source, lines FROM task_lines WHERE first <= ? ORDER BY first DESC LIMIT 1"
+        first, source, lines = self._db.execute(query, (index,)).fetchone()
+        return self._sources[int(source)].place(codec.loads(lines)[index - first])
 
 
 def hash_of(text: str) -> bytes:

@@ -1,6 +1,6 @@
 """Reads a task file into one of the ledger's task sets, or checks it against the set. A set never shrinks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from orchestrator.config.job import JobConfig, TaskCheck
 from orchestrator.errors import ConfigError
@@ -8,12 +8,12 @@ from orchestrator.ledger import images, task_files
 from orchestrator.ledger.connection import Connection, scalar
 from orchestrator.ledger.differences import UNDO_OR_START_ANEW
 from orchestrator.ledger.downloads import Downloads
-from orchestrator.ledger.incoming import Incoming, hash_of
+from orchestrator.ledger.incoming import Incoming, NewSet, hash_of
 from orchestrator.ledger.provenance import TaskFile
 from orchestrator.ledger.task_files import Reading
 from orchestrator.tasks.config import TasksConfig
 from orchestrator.tasks.rows import Skipped, has_source
-from orchestrator.tasks.source import SourceTask, read_tasks
+from orchestrator.tasks.source import PlacedTask, placed_tasks, read_tasks
 from orchestrator.types import Task
 from orchestrator.util import codec
 
@@ -59,17 +59,22 @@ def fill(
         problem = f"this run has {known:,} tasks, more than the limit of {limit:,}"
         raise ConfigError(f"{problem}. {UNDO_OR_START_ANEW}")
     skipped = Skipped(allowed=job.tasks.skip_bad_rows)
-    largest = _stage(db, no, job.tasks, jobs, abandoned, skipped)
+    staged = known or job.shard or job.tasks.shuffle is not None
+    only = () if _stores_images_later(job) else None
+    writer = Incoming(db, job.tasks.shuffle, only) if staged else NewSet(db, no)
+    writer.write(_checked_tasks(db, no, job.tasks, jobs, abandoned, skipped))
     changes = task_files.changes(db, no, files) if known else ""
     for note in filter(None, [changes, *task_files.skipped_notes(skipped)]):
         tell(note)
     if known:
         correct(changes)
-    _add_new_tasks(db, no, job, known)
+    if staged:
+        _add_new_tasks(db, no, job, known)
+        db.execute("DROP TABLE incoming")
     if _stores_images_later(job):
         _store_images(db, no, job, abandoned)
-    db.execute("DROP TABLE incoming")
-    db.execute("UPDATE task_sets SET fingerprint = ?, largest = ? WHERE no = ?", (fingerprint, largest, no))
+    values = fingerprint, writer.longest, no
+    db.execute("UPDATE task_sets SET fingerprint = ?, largest = ? WHERE no = ?", values)
     return Reading(files, task_files.skipped_rows(skipped))
 
 
@@ -84,7 +89,8 @@ def read_again(db: Connection, no: int, job: JobConfig, correct: Callable[[], bo
     config = (
         job.tasks.model_copy(update={"limit": None}) if outgrown or job.tasks.skip_bad_rows else job.tasks
     )
-    _stage(db, no, config, (), lambda: False, Skipped(allowed=config.skip_bad_rows))
+    tasks = _checked_tasks(db, no, config, (), lambda: False, Skipped(allowed=config.skip_bad_rows))
+    Incoming(db, config.shuffle, only=()).write(tasks)
     matches = correct()
     db.execute("DROP TABLE incoming")
     return files if matches else None
@@ -100,59 +106,49 @@ def _checks(job: JobConfig) -> bytes:
     return codec.dumps([job.environment.needs_prompt, job.grading_identity(), parts, replayed])
 
 
-def _stage(
+def _checked_tasks(
     db: Connection,
     no: int,
     config: TasksConfig,
     jobs: Sequence[JobConfig],
     abandoned: Callable[[], bool],
     skipped: Skipped,
-) -> int:
-    """Read and check every task into the table `incoming`. Returns the length of the longest."""
+) -> Iterator[PlacedTask]:
+    """The tasks that every job can play and grade, as they are to be stored. There is at least one."""
     checks = [check for job in {_checks(job): job for job in jobs}.values() for check in _task_checks(job)]
     needs_prompt = any(job.environment.needs_prompt for job in jobs)
     count, enough = 0, config.limit if config.shuffle is None else None
-    only = () if not jobs or _stores_images_later(jobs[0]) else None
-    incoming = Incoming(db, config.shuffle, only)
-    downloads = Downloads(db, lambda sha256: only is None and not images.is_planned(db, sha256))
+    stores_images = bool(jobs) and not _stores_images_later(jobs[0])
+    downloads = Downloads(db, lambda sha256: stores_images and not images.is_planned(db, sha256))
     first_stored = scalar(db, "SELECT body FROM tasks WHERE task_set = ? ORDER BY no LIMIT 1", (no,))
-    try:
-        for found in read_tasks(config, needs_prompt=needs_prompt, skipped=skipped, downloads=downloads):
-            _add_source(db, no, found, first_stored)
-            for preface, check in checks:
-                if problem := check(found.task):
-                    skipped.add(found.place, preface + problem)
-                    break
+    for placed in placed_tasks(config, needs_prompt=needs_prompt, skipped=skipped, downloads=downloads):
+        task, line, _, source = placed
+        # A single file's rows gain it last, so that their ids and prompts do not depend on the file's name.
+        if source.name and not has_source(tuple(task.row)):
+            if first_stored is None:
+                task.row["source"] = source.name
             else:
-                incoming.add(found)
-                if (count := count + 1) == enough:
-                    break
-            if abandoned():
-                raise InterruptedError
-    except ConfigError:
-        incoming.flush()  # an id that was repeated in an earlier row is named first
-        raise
-    incoming.flush()
+                _add_stored_source(db, no, task, source.name, first_stored)
+        for preface, check in checks:
+            if problem := check(task):
+                skipped.add(source.place(line), preface + problem)
+                break
+        else:
+            yield placed
+            if (count := count + 1) == enough:
+                break
+        if abandoned():
+            raise InterruptedError
     if not count:
         raise skipped.nothing_left()
-    return incoming.longest()
 
 
-def _add_source(db: Connection, no: int, found: SourceTask, first_stored: str | None) -> None:
-    """A single file's rows gain it last, so that their ids and prompts do not depend on the file's name.
-
-    A stored task keeps its own, though the file may have been renamed. An earlier release's run has none.
-    """
-    task, name = found.task, found.source.name
-    if not name or has_source(tuple(task.row)):
-        return
-    if first_stored is not None:
-        own = scalar(db, "SELECT body FROM tasks WHERE task_set = ? AND id = ?", (no, task.id))
-        row = codec.loads(own or first_stored).get("row", {})
-        if not has_source(tuple(row)):
-            return
-        name = row.get("source", name) if own else name
-    task.row["source"] = name
+def _add_stored_source(db: Connection, no: int, task: Task, name: str, first_stored: str) -> None:
+    """A stored task keeps its own, though the file may have been renamed. A run of format 1 has none."""
+    own = scalar(db, "SELECT body FROM tasks WHERE task_set = ? AND id = ?", (no, task.id))
+    row = codec.loads(own or first_stored).get("row", {})
+    if has_source(tuple(row)):
+        task.row["source"] = row.get("source", name) if own else name
 
 
 def _task_checks(job: JobConfig) -> list[tuple[str, TaskCheck]]:

@@ -11,6 +11,8 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from orchestrator.errors import ConfigError
 from orchestrator.tasks import fields
 from orchestrator.tasks.columns import Located, find
@@ -162,7 +164,7 @@ def _options(row: Row, columns: Sequence[Located]) -> tuple[list[str], list[str]
         (column,) = columns
         values, labels = _listed(_from_cell(column.of(row), column.name), column.name)
         if column.inner[-1:] == ("text",):
-            labels = column._replace(inner=(*column.inner[:-1], "label")).of(row)
+            labels = structs.replace(column, inner=(*column.inner[:-1], "label")).of(row)
     while values and is_blank(values[-1]):  # a question with fewer options than the others
         values = values[:-1]
     fewest = min(2, len(columns))  # MMLU-Pro was published with lists of one

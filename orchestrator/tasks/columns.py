@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -24,7 +24,7 @@ _LISTED = 20
 _ABSENT = object()
 
 
-class Located(NamedTuple):
+class Located(msgspec.Struct, frozen=True):
     """Where a row keeps a value: in a column, and for a dotted name under some keys inside it."""
 
     name: str

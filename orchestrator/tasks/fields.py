@@ -21,6 +21,11 @@ def is_blank(value: Any) -> bool:
     return value is None or (type(value) is str and (not value or value.isspace()))
 
 
+def is_plain_text(value: Any) -> bool:
+    """Text that is not blank, and cannot be a list of messages."""
+    return type(value) is str and value != "" and value[0] != "[" and not value.isspace()
+
+
 def content_id(row: Row) -> str:
     """Resuming depends on this: changing it orphans the rollouts of every existing run."""
     return hashlib.blake2b(_canonical(row), digest_size=6).hexdigest()

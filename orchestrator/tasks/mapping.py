@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import msgspec
 
@@ -25,7 +25,7 @@ PickExamples = Callable[[Row, RowSource | None, Callable[[], str]], list[Message
 """From a row, its source and its seed to its few-shot examples, as turns or as text."""
 
 
-class _Layout(NamedTuple):
+class _Layout(msgspec.Struct, frozen=True):
     """Where rows with one set of columns keep each part of a task."""
 
     id: Located | None
@@ -39,6 +39,8 @@ class _Layout(NamedTuple):
     system_variables: dict[str, str]
     folded: list[str] | None
     """The names to hash the row under, if they differ from its own."""
+    whole_prompt: str | None
+    """The column whose text is all that the row adds to the messages, if there is one."""
 
     def content_id(self, row: Row) -> str:
         return fields.content_id(dict(zip(self.folded, row.values(), strict=True)) if self.folded else row)
@@ -96,17 +98,17 @@ class Mapper:
         given: dict[str, Any] = {}
         if self.choices:
             given["choices"], answer = self.choices.read(
-                row, layout.choices, layout.answer, lambda: layout.seed(row)
+                row, layout.choices, layout.answer, partial(layout.seed, row)
             )
         images, kept = self.images.read(row, source) if self.images else (None, row)
-        task = Task(
-            id=layout.content_id(row) if generated else fields.as_id(task_id),
-            messages=self._messages(row, layout, source, given, images),
-            answer=answer,
-            row=kept,
-        )
+        task_id = layout.content_id(row) if generated else fields.as_id(task_id)
         if source and source.one_of_several:
-            task.id = f"{source.name}/{task.id}"
+            task_id = f"{source.name}/{task_id}"
+        if layout.whole_prompt is not None and fields.is_plain_text(text := row[layout.whole_prompt]):
+            messages = [{"role": "user", "content": text}]
+        else:
+            messages = self._messages(row, layout, source, given, images)
+        task = Task(id=task_id, messages=messages, answer=answer, row=kept)
         if layout.follow_ups is not None:
             task.follow_ups = fields.as_follow_ups(layout.follow_ups.of(row), layout.follow_ups.name)
         if layout.reset is not None:
@@ -153,12 +155,15 @@ class Mapper:
             choices.pop()
         if None in choices:
             raise BadInput(missing(config.choices[choices.index(None)], columns, "choices"))
+        prompt, additions = found.get("prompt"), (self._template, config.system, self._examples)
+        is_whole = not (any(additions) or self.choices or self.images or found.get("messages"))
         return _Layout(
             **{key: found.get(key) for key in KEYS},
             choices=list(filter(None, choices)),
             system_variables=self._system.bind(columns) if self._system else {},
             variables=self._template.bind(columns) if self._template else {},
             folded=folded if tuple(folded) != columns and len(set(folded)) == len(folded) else None,
+            whole_prompt=prompt.column if is_whole and prompt and not prompt.inner else None,
         )
 
     def _has_options(self, prompt: list[Message], options: Options) -> bool:
@@ -213,7 +218,7 @@ class Mapper:
     ) -> list[Message]:
         """The system prompt, the examples, and the row's own prompt with its options."""
         name = source.name if source else ""
-        examples = self._examples(row, source, lambda: layout.seed(row)) if self._examples else []
+        examples = self._examples(row, source, partial(layout.seed, row)) if self._examples else []
         if "examples" in self._placed and self._config.examples:
             if examples and not isinstance(examples, str):
                 raise BadSetting(

@@ -51,8 +51,9 @@ def _joined(config: TasksConfig, skipped: Skipped, key: str) -> PlacedRows:
     first: _Columns | None = None
     function = None if config.map is None else load_map(config.map)
     for source in sources_of(config, key):
-        columns, rows = _Columns(source), _read(source, config)
+        columns = _Columns(source)
         try:
+            rows = _read(source, config)
             for line, row in apply_map(function, rows, submitted=config.submitted) if function else rows:
                 if isinstance(row, BadInput):
                     skipped.add(source.place(line), row)
@@ -71,14 +72,19 @@ def _joined(config: TasksConfig, skipped: Skipped, key: str) -> PlacedRows:
 
 
 def _read(source: RowSource, config: TasksConfig) -> Rows:
-    line, gains_source = None, source.one_of_several or bool(config.map and source.name)
-    for line, row in source.rows():
-        if gains_source and type(row) is dict and not has_source(tuple(row)):
-            row["source"] = source.name
-        yield line, row
-    if line is None:
+    rows = source.rows()
+    if (first := next(rows, None)) is None:
         hint = " A generator can be read only once." if config.rows is not None else ""
         raise BadInput(f"there are no tasks. Add at least one row.{hint}")
+    rows = chain([first], rows)
+    return _with_source(rows, source.name) if source.one_of_several or (config.map and source.name) else rows
+
+
+def _with_source(rows: Rows, name: str) -> Rows:
+    for line, row in rows:
+        if type(row) is dict and not has_source(tuple(row)):
+            row["source"] = name
+        yield line, row
 
 
 @lru_cache(maxsize=256)

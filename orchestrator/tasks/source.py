@@ -16,6 +16,9 @@ from orchestrator.tasks.sources import RowSource
 from orchestrator.tasks.values import BadInput
 from orchestrator.types import Task
 
+PlacedTask = tuple[Task, int, bool, RowSource]
+"""The fields of a `SourceTask`, which takes ten times as long to make."""
+
 
 class SourceTask(NamedTuple):
     task: Task
@@ -38,6 +41,13 @@ def read_tasks(
 ) -> Iterator[SourceTask]:
     """Bad rows go to `skipped`. Without it each is an error, as it must be for rows that a caller submits."""
     skipped = skipped or Skipped(allowed=False)
+    for placed in placed_tasks(config, needs_prompt=needs_prompt, skipped=skipped, downloads=downloads):
+        yield SourceTask(*placed)
+
+
+def placed_tasks(
+    config: TasksConfig, *, needs_prompt: bool, skipped: Skipped, downloads: Downloads | None = None
+) -> Iterator[PlacedTask]:
     examples = None
     if config.shown_examples:
         from orchestrator.tasks.examples import Examples
@@ -45,10 +55,10 @@ def read_tasks(
         examples = Examples(config, config.shown_examples, skipped, downloads).pick
     mapper = Mapper(config, needs_prompt=needs_prompt, examples=examples, downloads=downloads)
     tasks = _mapped(config, mapper, skipped)
-    yield from _with_clear_indexes(tasks, mapper.choices) if mapper.choices else tasks
+    return _with_clear_indexes(tasks, mapper.choices) if mapper.choices else tasks
 
 
-def _mapped(config: TasksConfig, mapper: Mapper, skipped: Skipped) -> Iterator[SourceTask]:
+def _mapped(config: TasksConfig, mapper: Mapper, skipped: Skipped) -> Iterator[PlacedTask]:
     task = None
     rows = read_rows(config, skipped)
     for source, line, row in mapper.images.downloading_ahead(rows) if mapper.images else rows:
@@ -57,16 +67,16 @@ def _mapped(config: TasksConfig, mapper: Mapper, skipped: Skipped) -> Iterator[S
         except BadInput as error:
             skipped.add(source.place(line), error)
         else:
-            yield SourceTask(task, line, generated, source)
+            yield task, line, generated, source
     if task is None:
         raise skipped.nothing_left()
 
 
-def _with_clear_indexes(tasks: Iterator[SourceTask], choices: Choices) -> Iterator[SourceTask]:
+def _with_clear_indexes(tasks: Iterator[PlacedTask], choices: Choices) -> Iterator[PlacedTask]:
     """Holds tasks back until their indexes are known to count from 0, since a caller may stop early."""
     for first in tasks:
         held = [first]
         while choices.waits_for_a_zero and len(held) < LOOK_AHEAD_ROWS and (more := next(tasks, None)):
             held.append(more)
-        choices.check_indexes(first.place)
+        choices.check_indexes(SourceTask(*first).place)
         yield from held

@@ -10,6 +10,7 @@ import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from orchestrator.tasks.values import MAX_ROW_CHARS, TOO_LARGE, BadInput
@@ -95,6 +96,10 @@ def decode_chunks(file: io.BufferedIOBase, encoding: str | None = None) -> Itera
 
 def read_lines(chunks: Iterable[str]) -> Iterator[str]:
     """Lines without their ends. Unlike `str.splitlines`, this leaves U+2028 and its kin alone."""
+    return chain.from_iterable(_whole_lines(chunks))
+
+
+def _whole_lines(chunks: Iterable[str]) -> Iterator[list[str]]:
     pending: list[str] = []
     size = count = 0
     for chunk in chunks:
@@ -108,6 +113,6 @@ def read_lines(chunks: Iterable[str]) -> Iterator[str]:
             pending = [lines.pop()]
             size = len(pending[0])
             count += len(lines)
-            yield from lines
+            yield lines
     if size:
-        yield "".join(pending)
+        yield ["".join(pending)]
