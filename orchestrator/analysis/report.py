@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from orchestrator.analysis import comparable, ranking
@@ -24,6 +25,13 @@ _TOKEN_EVENTS = {
 }
 
 
+class _Counts(NamedTuple):
+    """What SQLite adds up by itself, for one part of a run."""
+
+    totals: Totals
+    token_events: list[tuple[Counter[str], int]]
+
+
 class Analysis(NamedTuple):
     report: Report
     tallies: dict[str, Tally]
@@ -31,13 +39,16 @@ class Analysis(NamedTuple):
 
 
 def analyse(run: Run, by: Sequence[str] = (), *, plots: bool = True) -> Analysis:
-    """Without `plots`, it does not read when each rollout finished."""
+    """Without `plots`, it reads nothing that only plots and their examples show."""
     run = evaluations_apart(run)
     for name in by:
         _check_column(run, Column(name))
-    tallies = _tally(run, [Column(name) for name in dict.fromkeys(by)], plots)
-    dbs = tuple(part.db for part in run.parts)
-    shards = [totals(db, apart=True) for db in dbs]
+    with ThreadPoolExecutor(1) as thread:
+        # SQLite counts on another core meanwhile. A live run is counted last, so that no total lags behind.
+        early = [None if files.is_live(part.folder) else thread.submit(_count, part) for part in run.parts]
+        tallies = _tally(run, [Column(name) for name in dict.fromkeys(by)], plots)
+        counts = [own.result() if own else _count(part) for part, own in zip(run.parts, early, strict=True)]
+    dbs, shards = tuple(part.db for part in run.parts), [own.totals for own in counts]
     summary, sums = summary_of(dbs, shards), _scored_sums(shards)
     spent = {variant.name: variant for variant in summary.variants}
     variants = {
@@ -49,7 +60,7 @@ def analyse(run: Run, by: Sequence[str] = (), *, plots: bool = True) -> Analysis
         pending and f"The run is not finished: {pending:,} rollouts are pending, and figures may still move.",
         *(_training_notes(run.parts[0]) if run.on_demand else ()),
     ]
-    token_records, token_notes = _token_records(run)
+    token_records, token_notes = _token_records(counts)
     summary.warnings += token_notes
     summary.warnings[:0] = [note for note in notes if isinstance(note, str)]
     sets = comparable.comparable_sets(run)
@@ -57,6 +68,11 @@ def analyse(run: Run, by: Sequence[str] = (), *, plots: bool = True) -> Analysis
     complete = not (pending or run.missing)
     report = Report(list(variants.values()), leaderboards, overall, complete, summary, token_records)
     return Analysis(report, tallies)
+
+
+def _count(part: Part) -> _Counts:
+    with files.reading(part.folder) as db:  # a connection belongs to one thread
+        return _Counts(totals(db, apart=True), list(token_events(db)))
 
 
 def _scored_sums(shards: list[Totals]) -> dict[str, list[Subtotal]]:
@@ -105,10 +121,10 @@ def _training_notes(part: Part) -> Iterator[str]:
         )
 
 
-def _token_records(run: Run) -> tuple[dict[str, int], list[str]]:
+def _token_records(parts: list[_Counts]) -> tuple[dict[str, int], list[str]]:
     events, affected = Counter[str](), Counter[str]()
-    for part in run.parts:
-        for counts, rollouts in token_events(part.db):
+    for part in parts:
+        for counts, rollouts in part.token_events:
             events.update({event: count * rollouts for event, count in counts.items()})
             affected.update(dict.fromkeys(counts, rollouts))
     return {event: events[event] for event in _TOKEN_EVENTS}, [
@@ -130,7 +146,7 @@ def _tally(run: Run, columns: list[Column], plots: bool) -> dict[str, Tally]:
             ):
                 rows = {no: decode_task(body).row for no, _, _, body in tasks if body}
                 indexes = [{no: column.index_of(row) for no, row in rows.items()} for column in columns]
-                scored, others = scan.rollouts_of(part.db, tasks, times=plots, versions=run.on_demand)
+                scored, others = scan.rollouts_of(part.db, tasks, plots=plots, versions=run.on_demand)
                 for variant in variants:
                     own = scored.get(variant.no), others.get(variant.no, [])
                     tallies[variant.name].add(index, tasks, indexes, *own)

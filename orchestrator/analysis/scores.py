@@ -16,5 +16,5 @@ class BriefScore(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(list[dict[str, BriefScore]]).decode
 
 
-def decode_all(texts: Iterable[str | None]) -> list[dict[str, BriefScore]]:
-    return _decode(f"[{','.join([text or '{}' for text in texts])}]")
+def decode_all(texts: Iterable[str]) -> list[dict[str, BriefScore]]:
+    return _decode(f"[{','.join(texts)}]")

@@ -3,6 +3,7 @@
 It keeps a few packed numbers for each rollout and task, so that percentiles and pairings are exact.
 """
 
+import contextlib
 import itertools
 import math
 import operator
@@ -95,12 +96,12 @@ class Tally:
                 self._usable = len(self._ids) + sum(no < unfinished for no in sizes)
         if scored:
             ends = list(itertools.accumulate(sizes.values()))
-            spans = list(map(slice, [0, *ends], ends))
             self._add_scored(part, scored)
-            self._add_scores(scored, spans)
-            passes = tuple(map((self.variant.pass_threshold - ROUNDING).__le__, scored.reward))
-            self._groups.update(zip(sizes.values(), _sums(passes, spans), strict=True))
-            self._add_tasks(tasks, indexes, sizes, _sums(scored.reward, spans))
+            self._add_scores(scored, ends)
+            threshold = self.variant.pass_threshold - ROUNDING
+            passes = [reward >= threshold for reward in scored.reward]
+            self._groups.update(zip(sizes.values(), _sums(passes, ends), strict=True))
+            self._add_tasks(tasks, indexes, sizes, _sums(scored.reward, ends))
 
     def _add_tasks(
         self, tasks: list[TaskRow], indexes: list[dict[int, int]], sizes: Counter[int], totals: list[float]
@@ -126,9 +127,10 @@ class Tally:
     def _add_scored(self, part: int, rows: Scored) -> None:
         if (greatest := max(rows.reward)) > self.greatest:
             self.greatest = greatest
-            self.examples["highest"] = _locate(part, rows, rows.reward.index(greatest))
+            self._note_example("highest", part, rows, greatest)
         if (least := min(rows.reward)) < self.least:
-            self.least, self.examples["lowest"] = least, _locate(part, rows, rows.reward.index(least))
+            self.least = least
+            self._note_example("lowest", part, rows, least)
         self.rewards += array("d", rows.reward)
         self._seconds += array("d", rows.seconds)
         self.finished["scored"] += array("d", rows.finished)
@@ -138,14 +140,19 @@ class Tally:
                 self.versions[version][0] += reward
                 self.versions[version][1] += 1
 
-    def _add_scores(self, rows: Scored, spans: list[slice]) -> None:
+    def _note_example(self, name: str, part: int, rows: Scored, reward: float) -> None:
+        if rows.sample:  # read only for plots
+            at = rows.reward.index(reward)
+            self.examples[name] = Location(part, Key(rows.task[at], rows.variant[at], rows.sample[at]))
+
+    def _add_scores(self, rows: Scored, ends: list[int]) -> None:
         decoded = decode_all(rows.scores)
         for grader, scores in _by_key(decoded).items():
             _add(self._scores[grader], [score.value for score in scores])
             for metric, values in _by_key([score.metrics for score in scores if score.metrics]).items():
                 _add(self._scores[f"{grader}/{metric}"], values)
         for grader, counter in list(self._votes.items()):
-            if not counter.add([own.get(grader) for own in decoded], spans):
+            if not counter.add([own.get(grader) for own in decoded], map(slice, [0, *ends], ends)):
                 del self._votes[grader]
 
     def _add_failed(self, part: int, row: Unscored, indexes: list[dict[int, int]]) -> None:
@@ -272,17 +279,19 @@ def _total(sums: list[Subtotal], column: str) -> float:
     return float(sum(getattr(row, column) for row in sums))
 
 
-def _sums(values: Sequence[float], spans: list[slice]) -> list[Any]:
-    return list(values) if len(values) == len(spans) else [sum(values[span]) for span in spans]
+def _sums(values: Sequence[float], ends: list[int]) -> list[Any]:
+    """For each task, whose values lie before its end."""
+    if len(values) == len(ends):
+        return list(values)
+    return [sum(values[start:end]) for start, end in itertools.pairwise([0, *ends])]
 
 
 def _by_key(mappings: list[dict[str, T]]) -> dict[str, list[T]]:
+    if mappings and set(map(len, mappings)) == {len(mappings[0])}:
+        with contextlib.suppress(KeyError):  # as a rule, all have the same keys
+            return {key: list(map(operator.itemgetter(key), mappings)) for key in mappings[0]}
     found: defaultdict[str, list[T]] = defaultdict(list)
     for mapping in mappings:
         for key in mapping:
             found[key].append(mapping[key])
     return found
-
-
-def _locate(part: int, rows: Scored, index: int) -> Location:
-    return Location(part, Key(rows.task[index], rows.variant[index], rows.sample[index]))

@@ -10,6 +10,8 @@ from orchestrator.ledger.records import FINAL, Key
 
 _VARIANT = operator.itemgetter(0)
 _PAGE_ROWS = 4000
+# A page that fits the processor's cache is a third quicker, but each variant needs enough rows of its own.
+_VARIANT_ROWS = 300
 _PAGE_BYTES = 8 * 2**20
 TaskRow = tuple[int, str, int, str | None]
 """Number, id, first sample, and the body if it was asked for."""
@@ -22,11 +24,11 @@ class Scored(NamedTuple):
 
     variant: tuple[int, ...]
     task: tuple[int, ...]
-    sample: tuple[int, ...]
     reward: tuple[float, ...]
-    scores: tuple[str | None, ...]
+    scores: tuple[str, ...]
     stop_reason: tuple[str, ...]
     seconds: tuple[float, ...]
+    sample: tuple[int, ...] = ()
     finished: tuple[float, ...] = ()
     version: tuple[int | None, ...] = ()
 
@@ -51,9 +53,11 @@ def task_pages(
 
     `evaluations` picks the groups that are evaluations, or those that are not.
     """
-    width = scalar(db, "SELECT sum(samples) FROM variants WHERE task_set = ?", (task_set,)) or 1
+    query = "SELECT count(*), sum(samples) FROM variants WHERE task_set = ?"
+    ((variants, width),) = select(db, query, (task_set,))
+    rows = min(_PAGE_ROWS, _VARIANT_ROWS * variants) // width if variants else _PAGE_ROWS
     largest = scalar(db, "SELECT largest FROM task_sets WHERE no = ?", (task_set,))
-    size = max(1, min(_PAGE_ROWS // width, _PAGE_BYTES // largest if bodies else _PAGE_ROWS))
+    size = max(1, min(rows, _PAGE_BYTES // largest) if bodies else rows)
     after = "(id, first) > (:id, :first) ORDER BY id, first" if by_id else "no > :no ORDER BY no"
     side = "" if evaluations is None else f"AND (SELECT quiet FROM draws WHERE task = no) = {evaluations:d}"
     query = f"""SELECT no, id, first, {"body" if bodies else "NULL"} FROM tasks
@@ -65,14 +69,16 @@ def task_pages(
 
 
 def rollouts_of(
-    db: Connection, tasks: list[TaskRow], *, times: bool, versions: bool
+    db: Connection, tasks: list[TaskRow], *, plots: bool, versions: bool
 ) -> tuple[dict[int, Scored], dict[int, list[Unscored]]]:
     """Those with an outcome, by variant. Each column that is fetched costs time, so no row has more."""
     numbers = [task[0] for task in tasks]
     low, high = min(numbers), max(numbers)
     among = f"task {AMONG}" if high - low >= len(numbers) else "task BETWEEN ? AND ?"
     values = (json_list(numbers),) if high - low >= len(numbers) else (low, high)
-    columns = ", ".join(Scored._fields[: None if versions else -1 if times else -2])
+    columns = "variant, task, reward, coalesce(nullif(scores, ''), '{}'), stop_reason, seconds"
+    if plots:
+        columns += ", sample, finished, version" if versions else ", sample, finished"
     query = f"SELECT {columns} FROM rollouts WHERE {among} AND reward IS NOT NULL ORDER BY task"
     rows = sorted(select(db, query, values), key=_VARIANT)
     scored = {no: Scored(*zip(*own, strict=True)) for no, own in itertools.groupby(rows, _VARIANT)}
