@@ -1,6 +1,7 @@
 """Stores the tasks just read, many to a statement, and keeps their ids distinct."""
 
 import hashlib
+import itertools
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
@@ -15,14 +16,13 @@ from orchestrator.tasks.source import PlacedTask
 from orchestrator.tasks.sources import RowSource
 from orchestrator.util import codec
 
-_MOST_VALUES = 999  # in a statement, for an old SQLite
+_MOST_ROWS = 160  # an old SQLite takes 999 values in a statement
 _MOST_CHARS = 2**20
 
 
 class _Encoded(Struct, gc=False):
     id: str
-    context: str
-    """Empty if there is none. sqlite3 binds None and booleans several times as slowly as text and numbers."""
+    context: str | None
     body: str
     line: int
     generated_id: bool
@@ -31,9 +31,11 @@ class _Encoded(Struct, gc=False):
 class TaskWriter(ABC):
     """Of the tasks' pictures, `only` those are stored, or else all."""
 
-    def __init__(self, db: Connection, only: Collection[str] | None, into: str, row: str, own: str) -> None:
-        """`into` and `row` are parts of an INSERT, and `own` selects the rows that it has written."""
-        self._db, self._only, self._into, self._row, self._own = db, only, into, row, own
+    def __init__(self, db: Connection, only: Collection[str] | None, table: str, **shared: int) -> None:
+        """`shared` are the values that all its rows have."""
+        self._db, self._only, self._table, self._shared = db, only, table, shared
+        own = " AND ".join(f"{column} = {value}" for column, value in shared.items())
+        self._own = f"(SELECT * FROM {table} WHERE {own or 1})"
         self.longest = 0
         """The length of the longest task, or 0 while there is none."""
 
@@ -41,9 +43,12 @@ class TaskWriter(ABC):
         for source, held in self._encoded(tasks):
             self._store(source, held)
 
-    @abstractmethod
-    def _values(self, source: RowSource, held: list[_Encoded]) -> list[Any]:
-        """Those of one row after another."""
+    def _columns(self, source: RowSource, held: list[_Encoded]) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {"id": [own.id for own in held], "body": [own.body for own in held]}
+        # sqlite3 binds None and booleans several times as slowly as text and numbers.
+        if any(contexts := [own.context for own in held]):
+            columns["context"] = contexts
+        return columns
 
     @abstractmethod
     def _place_of(self, task_id: str) -> str:
@@ -51,16 +56,17 @@ class TaskWriter(ABC):
 
     def _encoded(self, tasks: Iterable[PlacedTask]) -> Iterator[tuple[RowSource, list[_Encoded]]]:
         """As many at a time as suit one statement, all of one source."""
-        db, only, most = self._db, self._only, _MOST_VALUES // self._row.count("?")
         held: list[_Encoded] = []
         chars, last = 0, None
         try:
             for task, line, generated, source in tasks:
-                if last and (source is not last or len(held) == most or chars > _MOST_CHARS):
+                if last and (source is not last or len(held) == _MOST_ROWS or chars > _MOST_CHARS):
                     yield last, held
                     held, chars = [], 0
-                body = images.store(db, codec.dumps(task).decode(), only=only)
-                context = codec.dumps(task.context).decode() if task.context else ""
+                body = codec.dumps(task).decode()
+                if "data:image/" in body:
+                    body = images.store(self._db, body, only=self._only)
+                context = codec.dumps(task.context).decode() if task.context else None
                 held.append(_Encoded(task.id, context, body, line, generated))
                 chars, last = chars + len(body), source
         except ConfigError:
@@ -78,11 +84,13 @@ class TaskWriter(ABC):
 
     def _insert(self, source: RowSource, held: list[_Encoded]) -> int:
         """Up to the first whose id is taken. Returns how many that is."""
-        before = self._db.total_changes
+        columns, before = self._columns(source, held), self._db.total_changes
+        names = ", ".join([*self._shared, *columns])
+        row = f"({', '.join([*map(str, self._shared.values()), *'?' * len(columns)])})"
         # With FAIL, SQLite keeps no journal from which to undo the statement.
-        statement = f"INSERT OR FAIL INTO {self._into} VALUES {', '.join([self._row] * len(held))}"
+        statement = f"INSERT OR FAIL INTO {self._table} ({names}) VALUES {', '.join([row] * len(held))}"
         try:
-            self._db.execute(statement, self._values(source, held))
+            self._db.execute(statement, [*itertools.chain.from_iterable(zip(*columns.values(), strict=True))])
         except sqlite3.IntegrityError:
             return self._db.total_changes - before
         return len(held)
@@ -105,7 +113,7 @@ class Incoming(TaskWriter):
     """Fills the table `incoming`, where tasks wait to be compared with a set, shuffled or picked from."""
 
     def __init__(self, db: Connection, shuffle: int | None, only: Collection[str] | None) -> None:
-        super().__init__(db, only, "incoming", "(NULL, ?, ?, ?, ?, nullif(?, ''), ?)", "incoming")
+        super().__init__(db, only, "incoming")
         # In the ledger's own file, since the temporary folder of a cluster node is often tiny or in memory.
         db.execute(
             """CREATE TABLE incoming (
@@ -113,13 +121,14 @@ class Incoming(TaskWriter):
         )
         self._shuffle = shuffle
 
-    def _values(self, source: RowSource, held: list[_Encoded]) -> list[Any]:
-        values: list[Any] = []
-        for task in held:
+    def _columns(self, source: RowSource, held: list[_Encoded]) -> dict[str, list[Any]]:
+        columns = super()._columns(source, held)
+        columns["generated"] = [int(own.generated_id) for own in held]
+        columns["place"] = [source.place(own.line) for own in held]
+        if self._shuffle is not None:
             # Ranking by a hash of the id keeps a seed's order when rows are added or moved.
-            rank = 0 if self._shuffle is None else hash_of(f"{self._shuffle}:{task.id}")
-            values += task.id, int(task.generated_id), source.place(task.line), rank, task.context, task.body
-        return values
+            columns["rank"] = [hash_of(f"{self._shuffle}:{own.id}") for own in held]
+        return columns
 
     def _place_of(self, task_id: str) -> str:
         return str(scalar(self._db, "SELECT place FROM incoming WHERE id = ?", (task_id,)))
@@ -129,8 +138,7 @@ class NewSet(TaskWriter):
     """Fills an empty task set in the order of reading."""
 
     def __init__(self, db: Connection, no: int) -> None:
-        into, row = "tasks (task_set, id, context, body)", f"({no}, ?, nullif(?, ''), ?)"
-        super().__init__(db, None, into, row, f"(SELECT no, id FROM tasks WHERE task_set = {no})")
+        super().__init__(db, None, "tasks", task_set=no)
         self._sources: list[RowSource] = []
         self._count = 0
 
@@ -147,12 +155,6 @@ class NewSet(TaskWriter):
         self._db.execute("INSERT INTO task_lines VALUES (?, ?, ?)", noted)
         self._count += len(held)
         super()._store(source, held)
-
-    def _values(self, source: RowSource, held: list[_Encoded]) -> list[Any]:
-        values: list[str] = []
-        for task in held:
-            values += task.id, task.context, task.body
-        return values
 
     def _place_of(self, task_id: str) -> str:
         query = f"SELECT count(*) FROM {self._own} WHERE no < (SELECT no FROM {self._own} WHERE id = ?)"

@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.analysis import breakdown
 from orchestrator.analysis.statistics import mean_interval, scale_of, sequential_interval
-from orchestrator.ledger import scan
+from orchestrator.ledger import files, scan
 from support import ROOT
 
 
@@ -50,6 +50,30 @@ def test_every_figure_of_a_variant(rollout, play):
     slices = [(s["value"], s["scored"], s["failed"], s["mean_reward"]) for s in variant["by"]["meta.level"]]
     assert slices == [("9", 1, 1, 0), ("10", 4, 0, 0.5), ("x", 0, 2, None), (None, 2, 0, 1)]
     assert "(none)" in rollout("report", run, "--by", "meta.level").stdout
+
+
+@pytest.mark.parametrize("other", ['{"b": {"value": 1}}', "{}"])
+def test_each_score_is_averaged_over_the_rollouts_that_have_it(rollout, play, other):
+    run = play("run", passing(2, of=4))
+    edit(run, """UPDATE rollouts SET scores = '{"a": {"value": ' || task || ', "metrics": {"m": 2}}}'""")
+    edit(run, f"UPDATE rollouts SET scores = nullif('{other}', '{{}}') WHERE task = 4")
+    (variant,) = rollout.json("report", run)["variants"]
+    found = {name: tuple(own.values()) for name, own in variant["scores"].items()}
+    assert found == {"a": (2, 3), "a/m": (2, 3)} | ({"b": (1, 1)} if "b" in other else {})
+
+
+def test_the_totals_of_a_live_run_do_not_lag_behind_its_figures(rollout, play, monkeypatch):
+    run, read = play("run", passing(2, of=4)), scan.rollouts_of
+    settled = rollout.json("report", run)
+
+    def scored_meanwhile(*args, **keys):
+        edit(run, "UPDATE rollouts SET status = 'scored', reward = 1 WHERE task = 1")
+        return read(*args, **keys)
+
+    edit(run, "UPDATE rollouts SET status = 'played', reward = NULL WHERE task = 1")
+    monkeypatch.setattr(scan, "rollouts_of", scored_meanwhile)
+    with files.writing(run):
+        assert rollout.json("report", run) == settled
 
 
 def test_a_column_that_cannot_be_used_is_named(rollout, play, monkeypatch):

@@ -8,6 +8,7 @@ from orchestrator.ledger.incoming import Incoming, NewSet
 from orchestrator.tasks.config import TasksConfig
 from orchestrator.tasks.rows import Skipped
 from orchestrator.tasks.source import placed_tasks
+from orchestrator.types import Task
 
 
 @pytest.fixture(params=["incoming", "tasks"])
@@ -40,7 +41,13 @@ def test_copies_stay_separate_tasks_in_their_order_across_statements(stored):
     assert rows[490][0] == f"{rows[0][0]}-00000008"
 
 
-@pytest.mark.parametrize(("first", "again"), [(3, 4), (3, 400), (332, 333), (333, 999), (700, 701)])
+def test_a_context_stays_with_its_task(stored):
+    tasks = [Task(id=str(number), messages=[{"role": "user", "content": "p"}]) for number in range(400)]
+    tasks[200].context = {"to": "me"}
+    assert {row[:2] for row in stored(rows=tasks) if row[1] is not None} == {("200", '{"to":"me"}')}
+
+
+@pytest.mark.parametrize(("first", "again"), [(3, 4), (3, 400), (159, 160), (160, 999), (700, 701)])
 def test_a_repeated_id_names_both_lines(stored, tmp_path, first, again):
     rows = [{"id": first if number == again else number, "prompt": "p"} for number in range(1000)]
     (tmp_path / "t.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
