@@ -12,6 +12,8 @@ from orchestrator.util.running_mean import RunningMean
 
 ALPHA = 0.05
 _EXACT_DEGREES = 300  # past this, the expansion of t is right to six digits
+_SAMPLE_SIZE = 10_000
+_SAMPLE_MARGIN = 200  # four standard errors of the median's place in the sample
 Interval = tuple[float, float]
 
 
@@ -53,9 +55,18 @@ def pass_all_k(samples: int, passed: int, k: int) -> float:
     return math.comb(passed, k) / math.comb(samples, k)
 
 
-def percentile(ordered: Sequence[float], share: float) -> float:
-    below, part = divmod(share * (len(ordered) - 1), 1)
-    return ordered[int(below)] * (1 - part) + ordered[int(below) + (part > 0)] * part
+def percentile(values: Sequence[float], share: float) -> float:
+    """Exact. A sample shows roughly where it lies, so that only the values near it need sorting."""
+    below, part = divmod(share * (len(values) - 1), 1)
+    first, last = int(below), int(below) + (part > 0)
+    sample = [-math.inf, *sorted(values[:: len(values) // _SAMPLE_SIZE + 1]), math.inf]
+    at = round(share * (len(sample) - 1))
+    low, high = sample[max(0, at - _SAMPLE_MARGIN)], sample[min(at + _SAMPLE_MARGIN, len(sample) - 1)]
+    upper = [value for value in values if value >= low]
+    near, lower = sorted([value for value in upper if value <= high]), len(values) - len(upper)
+    if not lower <= first <= last < lower + len(near):  # the sample was misleading
+        near, lower = sorted(values), 0
+    return near[first - lower] * (1 - part) + near[last - lower] * part
 
 
 @functools.lru_cache(maxsize=1024)

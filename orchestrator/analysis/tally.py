@@ -179,7 +179,7 @@ class Tally:
     def report(self, spent: VariantSummary, sums: list[Subtotal], provenance: Provenance) -> VariantReport:
         """`sums` are of the scored rollouts. SQLite adds them up quicker than it hands them over."""
         variant, ended = self.variant, {status: len(times) for status, times in self.finished.items()}
-        scored, seconds = len(self.rewards), sorted(self._seconds)
+        scored, seconds = len(self.rewards), self._seconds
         ended["scored"] = scored
         most = max((size for size, _ in self._groups), default=0)
         ks = sorted(k for k in _USUAL_KS | {variant.samples} if k <= most)

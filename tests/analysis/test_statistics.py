@@ -133,3 +133,14 @@ def test_a_sequential_interval_needs_enough_tasks_and_widens_for_many_comparison
         *(sequential_interval(means, UNIT, a) for a in (0.05, 0.001)),
     ]
     assert lows[0][0] > lows[1][0] > lows[2][0] > 0
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 999, 45_000])
+@pytest.mark.parametrize("kind", ["smooth", "tied", "sampled ones differ"])
+def test_a_percentile_is_exact(size, kind):
+    rng = random.Random(size)
+    values = [rng.randrange(3) if kind == "tied" else rng.random() for _ in range(size)]
+    if kind == "sampled ones differ":
+        values[::5] = [value + 10 for value in values[::5]]
+    for share in (0, 0.5, 0.9, 0.99, 1):
+        assert percentile(values, share) == pytest.approx(numpy.quantile(values, share), 1e-12)
