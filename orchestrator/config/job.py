@@ -17,7 +17,16 @@ from orchestrator.feedback.base import SinkSection
 from orchestrator.grading.base import GraderSection
 from orchestrator.grading.config import EnvironmentRewardConfig
 from orchestrator.policies.base import PolicySection
-from orchestrator.sections.base import Count, NotBoolean, OneOrMany, Positive, Section, bad_keys, suggest
+from orchestrator.sections.base import (
+    Count,
+    NotBoolean,
+    OneOrMany,
+    PluginSection,
+    Positive,
+    Section,
+    bad_keys,
+    suggest,
+)
 from orchestrator.sections.registry import TYPES, by_type
 from orchestrator.tasks.config import NO_TASKS, TasksConfig
 from orchestrator.telemetry.config import MetricsConfig
@@ -238,8 +247,11 @@ class JobConfig(Section):
             return f"its follow_ups need more than the default of {most_turns} turns. Set max_turns."
 
         checks: list[TaskCheck] = [] if "max_turns" in self.model_fields_set else [check_turns]
-        checks.append(lambda task: policy.check_samples(task, samples))
-        return checks + [part.new_task_check() for part in (policy, self.environment, *self.feedback)]
+        # The checks that a plug-in inherits find nothing, and a job may have a million tasks.
+        if type(policy).check_samples is not PolicySection.check_samples:
+            checks.append(lambda task: policy.check_samples(task, samples))
+        checks += [part.new_task_check() for part in (policy, self.environment, *self.feedback)]
+        return [check for check in checks if getattr(check, "__func__", None) is not PluginSection.check_task]
 
     def identity(self) -> dict[str, Any]:
         # With its place, since the order gives the seats of a game.

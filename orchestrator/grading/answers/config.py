@@ -53,6 +53,8 @@ class TextSection(AnswerSection):
     ignore_case: bool = False
 
     def check_task(self, task: Task) -> str | None:
+        if type(task.answer) is str and task.answer.strip():
+            return None  # the usual answer, for which the import would cost more than the check
         from orchestrator.grading.answers.references import expected_texts
 
         return _problem(expected_texts, task)
@@ -110,6 +112,10 @@ class NumericConfig(AnswerSection):
     decimal_mark: Literal[".", ","] = "."
 
     def check_task(self, task: Task) -> str | None:
+        answer = task.answer
+        is_digits = type(answer) is str and len(answer) < 18 and answer.isascii() and answer.isdigit()
+        if is_digits or (type(answer) is int and 0 <= answer < 10**17):
+            return None  # the usual answer, which need not be read
         return _problem(_numeric_reader(), task, self.decimal_mark)
 
     def build(self, resources: Resources) -> InlineGrader | StagedGrader:
