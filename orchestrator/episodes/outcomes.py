@@ -54,7 +54,7 @@ async def graded(
 ) -> tuple[Result, float]:
     """With the seconds it took. `kept` are the stored scores that still hold. `used` gets judges' tokens."""
     began = time.monotonic()
-    for _ in range(runtime.job.member_tries):
+    for _ in range(runtime.member_tries):
         verdict = await runtime.grading.grade(trajectory, decode_scores(kept) if kept else None, used)
         if verdict.error is None:
             break

@@ -62,6 +62,9 @@ class EpisodeRunner:
         self._agent_turns = job.max_turns if "max_turns" in job.model_fields_set else AGENT_TURNS
         self._stage = telemetry.stage("environment", pool.name)
         self._stages = {"environment": self._stage, "policy": policy.stage}
+        # Read for every rollout, and a section's attributes are slow to reach.
+        self._max_turns, self._timeout_s = job.max_turns, job.rollout_timeout_s
+        self._has_groups = job.rollouts_per_task > 1
         self._own_turn_limit = job.own_turn_limit
         self._instant = job.environment.never_waits
         self._new_episode: Callable[[Trajectory, Allowance], Episode] = Episode
@@ -81,9 +84,9 @@ class EpisodeRunner:
         notes.has_agent = self._has_agent
         while True:
             trajectory = Trajectory(task=task, messages=[dict(message) for message in task.messages])
-            episode = self._new_episode(trajectory, Allowance(self._job.rollout_timeout_s, spent))
+            episode = self._new_episode(trajectory, Allowance(self._timeout_s, spent))
             episode.sample = key.sample if key else 0
-            if key and (key.sample or self._job.rollouts_per_task > 1):
+            if key and (key.sample or self._has_groups):
                 episode.group = key.task
             agent = self._agent_recorder(episode) if self._has_agent else None
             recorder = agent or Recorder(self._recorded, episode)
@@ -142,9 +145,9 @@ class EpisodeRunner:
         step = await self._call_session(session.reset(trajectory.task), allowance)
         trajectory.tools = step.tools
         _add_first_observation(messages, step)
-        most_turns = self._job.max_turns
+        most_turns = self._max_turns
         while not (step.done or step.truncated):
-            if len(turns) == self._job.max_turns and own_turn_limit:
+            if len(turns) == self._max_turns and own_turn_limit:
                 # Added to ours, which leaves room for invalid actions: the environment does not count them.
                 most_turns += await self._call_session(session.turn_limit(), allowance)
             if len(turns) >= most_turns:

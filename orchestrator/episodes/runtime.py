@@ -36,6 +36,8 @@ class VariantRuntime:
         self.job = self.variant.job
         self.prices = self.job.variant_prices
         self.trained_roles = self.job.trained_roles
+        self.member_tries = self.job.member_tries
+        self.plays_once = self.job.policy.plays_once
         self.own_turn_limit = self.job.own_turn_limit
         """Unlike the job's, False in a run that already has episodes cut at `max_turns`."""
         self.name = self.variant.name

@@ -37,7 +37,7 @@ class LocalExecutor:
         assert runtime.episode_runner is not None
         task, version, began = decode_task(assignment.task_json), self._version_gate.version, time.monotonic()
         spent: Spent = {}
-        for _ in range(runtime.job.member_tries):
+        for _ in range(runtime.member_tries):
             trajectory, error = await runtime.episode_runner.play(
                 task, spent, assignment.key, own_turn_limit=runtime.own_turn_limit
             )
@@ -76,9 +76,7 @@ class LocalExecutor:
         else:
             result, grading_s = await graded(runtime, trajectory, self._secrets)
         row = Row(
-            assignment.key.task,
-            assignment.key.variant,
-            assignment.key.sample,
+            *assignment.key,
             assignment.attempt,
             assignment.quiet,
             *result,
@@ -92,6 +90,6 @@ class LocalExecutor:
             spent.get("environment", 0.0),
             grading_s,
             time.time(),
-            token_events=events_of(trajectory),
+            events_of(trajectory),
         )
         return Record(row, body)

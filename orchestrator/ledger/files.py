@@ -156,13 +156,14 @@ def is_live(folder: Path) -> bool:
 
 @contextmanager
 def transaction(db: Connection) -> Iterator[None]:
-    db.execute("BEGIN IMMEDIATE")
+    """`executescript` and `commit` give up the GIL once each, where `execute` would do so four times."""
+    assert not db.in_transaction  # the script would commit it
+    db.executescript("BEGIN IMMEDIATE")
     try:
         yield
-        db.execute("COMMIT")
+        db.commit()
     finally:
-        if db.in_transaction:
-            db.execute("ROLLBACK")
+        db.rollback()
 
 
 def get_meta(db: Connection, key: str) -> Any:

@@ -94,6 +94,8 @@ class Commit:
 
     def __init__(self) -> None:
         self.records: list[Record] = []
+        self.weight = 0
+        """The room that they take."""
         self.acks: list[tuple[Ack, Callable[[], None]]] = []
         self.committed = asyncio.Event()
 
@@ -126,13 +128,18 @@ class Writer:
 
     async def put(self, *records: Record) -> Commit:
         """Waits for room, not for the commit. The records share one transaction."""
-        await self._room.acquire()
-        self._room.used += sum(map(self._weight, records)) - 1
-        self._next.records += records
+        if not self._room.try_acquire():
+            await self._room.acquire()
+        batch = self._latest = self._next
+        weight = len(records)
+        for _, body in records:  # a large row takes the room of several
+            weight += len(body or b"") // self._bytes_per_row
+        self._room.used += weight - 1
+        batch.weight += weight
+        batch.records += records
         self._stage.queued += len(records)
         self._wake.set()
-        self._latest = self._next
-        return self._next
+        return batch
 
     def acknowledge(self, ack: Ack, then: Callable[[], None]) -> None:
         self._next.acks.append((ack, then))
@@ -160,7 +167,7 @@ class Writer:
                 for _, then in batch.acks:
                     then()
                 batch.committed.set()
-                self._room.release(sum(map(self._weight, batch.records)))
+                self._room.release(batch.weight)
             else:
                 self._wake.clear()
                 await self._wake.wait()
@@ -184,7 +191,3 @@ class Writer:
             stage.in_flight = 0
         stage.done(time.monotonic() - began)
         return accepted
-
-    def _weight(self, record: Record) -> int:
-        """A large row takes the room of several."""
-        return 1 + len(record.body or b"") // self._bytes_per_row

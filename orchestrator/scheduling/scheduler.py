@@ -167,7 +167,7 @@ class Scheduler:
             return _cancelled(assignment)
         try:
             with self.cancellations.open(name):
-                if runtime.job.policy.plays_once:
+                if runtime.plays_once:
                     record = await play_once(self._executor, runtime, assignment, self._ledger, self._writer)
                 else:
                     record = await self._executor.play(runtime, assignment)
