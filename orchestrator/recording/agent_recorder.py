@@ -92,7 +92,8 @@ class AgentRecorder(Recorder):
             branches.fill(trajectory, self._tree.replies, last, self._records)
             for node in self._tree.replies:
                 node.held = None  # the tree has cycles, and would keep the ids until the collector comes by
-            trajectory.stop_reason = last.stop or StopReason.DONE
+            is_aside = branches.is_cut_off_aside(last, self._tree.replies, output)
+            trajectory.stop_reason = StopReason.DONE if is_aside else last.stop or StopReason.DONE
             # Only a conversation's last tools are stored, so the ledger would not see a secret in others.
             tools = codec.dumps(self._tree.tool_lists) if self._records else b""
             if tools and self.policy.telemetry.secrets.mask_json(tools) != tools:

@@ -21,6 +21,14 @@ def main_reply(replies: list[Node], output: str | None) -> Node:
     return source
 
 
+def is_cut_off_aside(last: Node, replies: list[Node], output: str | None) -> bool:
+    """Whether `last` was cut off, as a title may be, and the agent has its answer from another reply."""
+    if last.stop is None or not (said := content_of([{"content": output}]).text):
+        return False
+    text = last.content.text
+    return said not in text and not (text and text in said) and any(own.stop is None for own in replies)
+
+
 def _reply_before(node: Node) -> Node | None:
     before = node.parent
     while before is not None and before.turn is None:

@@ -344,3 +344,15 @@ def test_a_trajectory_without_calls_is_left_as_the_environment_filled_it():
     recorder, _ = recording()
     recorder.finish()
     assert recorder.trajectory == Trajectory(task=Task(id=""), messages=[])
+
+
+@pytest.mark.parametrize(
+    ("output", "stop"),
+    [("18", "done"), ("Sums", "length"), ("It says: Sums and", "length"), (None, "length")],
+)
+async def test_a_title_that_is_cut_off_does_not_cut_off_an_answer_from_another_reply(output, stop):
+    recorder, _ = recording(Reply("It is 18."), Reply("Sums and", stop=StopReason.LENGTH), max_tokens=100)
+    await recorder.call([user("9 + 9?")], ())
+    await recorder.call([user("Title?")], (), Options(max_tokens=4))
+    recorder.finish(output)
+    assert recorder.trajectory.stop_reason == stop

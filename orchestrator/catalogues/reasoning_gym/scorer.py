@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from orchestrator.errors import Refused
-from orchestrator.grading.answers.cut_off import why_unread
+from orchestrator.grading.answers.cut_off import opening_answer, why_unread
 from orchestrator.grading.answers.pattern import compile_pattern, last_match
 from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 from orchestrator.grading.answers.references import quote
@@ -38,7 +38,11 @@ class Scorer:
         _puzzles(b'{"name": "leg_counting", "args": {}, "seed": 0, "size": 1}')  # the import takes seconds
 
     def __call__(self, trajectory: Trajectory) -> Score:
-        if unread := why_unread(trajectory, self._when_cut_off):
+        def opens_with_its_answer(reply: str) -> bool:
+            opening = opening_answer(reply, trajectory.task)
+            return opening is not None and self._stated(opening) == self._stated(reply)
+
+        if unread := why_unread(trajectory, self._when_cut_off, opens_with_its_answer):
             return _scored(0, unread)
         if (reply := without_reasoning(trajectory.completion)) is None:
             return _scored(0, f"{NO_ANSWER}: {UNFINISHED}")

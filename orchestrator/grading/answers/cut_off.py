@@ -7,6 +7,7 @@ tag, and looks like any other. So by default a cut-off reply is read only if it 
 import re
 from collections.abc import Callable
 
+from orchestrator.grading.answers.finder import SENTENCE_END
 from orchestrator.grading.answers.reasoning import marks_reasoning
 from orchestrator.grading.answers.run_on import without_run_on
 from orchestrator.grading.answers.statements import statements
@@ -22,20 +23,25 @@ _BARE_ANSWER = re.compile(
 _BEFORE_A_STATEMENT = re.compile(r"(?i)\W*+(?:(?:the|my|die|la|a) )?(?:(?:final|correct|right) |最终|正确)?")
 
 
-def starts_with_answer(reply: str, task: Task) -> bool:
-    """Also if a base model has answered, and was cut off in a further question that it made up."""
+def opening_answer(reply: str, task: Task) -> str | None:
+    """The first sentence if it is an answer, or all that a base model wrote before a made-up question."""
+    if (own := without_run_on(reply, task)) != reply:
+        return own
     opening = reply.lstrip()[:_OPENING]
-    return (
-        bool(_BARE_ANSWER.match(opening))
-        or any(_BEFORE_A_STATEMENT.fullmatch(opening, 0, own.start) for own in statements(opening))
-        or without_run_on(reply, task) != reply
-    )
+    ends = [own.end for own in statements(opening) if _BEFORE_A_STATEMENT.fullmatch(opening, 0, own.start)]
+    if bare := _BARE_ANSWER.match(opening):
+        ends.append(bare.end())
+    if not ends:
+        return None
+    sentence = SENTENCE_END.search(opening, min(ends) - 1)
+    return opening[: sentence.end()] if sentence else opening
 
 
-def why_unread(
-    trajectory: Trajectory, when: str, is_answer: Callable[[str, Task], bool] = starts_with_answer
-) -> str | None:
-    """The note of a score of 0, or None if the reply is to be graded."""
+def why_unread(trajectory: Trajectory, when: str, is_answer: Callable[[str], bool]) -> str | None:
+    """The note of a score of 0, or None if the reply is to be graded.
+
+    `is_answer` decides for a reply that has no sign of where its reasoning is.
+    """
     if trajectory.stop_reason not in CUT_OFF or when == "grade":
         return None
     if when == "zero":
@@ -45,8 +51,8 @@ def why_unread(
         return None
     turn = trajectory.turns[-1]
     reply = text_of(trajectory.messages[turn.message])  # not what an agent has made of it
-    if turn.reasoning or turn.reasoning_tokens or not reply.strip():
+    if turn.reasoning or 0 < turn.reasoning_tokens < turn.completion_tokens or not reply.strip():
         return None
-    if marks_reasoning(reply) or is_answer(reply, trajectory.task):
+    if marks_reasoning(reply) or is_answer(reply):
         return None
     return "the reply was cut off, and may be only reasoning (`when_cut_off: grade` would read it)"

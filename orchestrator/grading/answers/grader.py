@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from orchestrator.grading.answers.config import AnswerSection
-from orchestrator.grading.answers.cut_off import CUT_OFF, why_unread
+from orchestrator.grading.answers.cut_off import CUT_OFF, opening_answer, why_unread
 from orchestrator.grading.answers.pattern import compile_pattern, last_match
 from orchestrator.grading.answers.reasoning import UNFINISHED, without_reasoning
 from orchestrator.grading.answers.references import quote, wrong
@@ -57,14 +57,10 @@ class AnswerGrader(Generic[T]):
 
     def score(self, trajectory: Trajectory) -> Score:
         expected = self.expected(trajectory.task.answer)
-        finding: WrongAnswer | str | None
-        if trajectory.stop_reason in CUT_OFF and (unread := why_unread(trajectory, self._when_cut_off)):
-            finding = unread
-        elif (reply := _own_answer(trajectory)) is None:
-            finding = self.unfinished
-        elif self._extract and not (reply := (last_match(self._extract, reply) or "").strip()):
-            finding = f"{NO_ANSWER}: `extract` does not match"
-        elif (finding := self.mistake(reply, expected, trajectory.task)) is None:
+        finding = self._finding(_own_answer(trajectory), expected, trajectory.task)
+        if trajectory.stop_reason in CUT_OFF:
+            finding = self._why_unread(trajectory, expected, is_right=finding is None) or finding
+        if finding is None:
             return Score(1.0)
         said, answer = (finding, "") if isinstance(finding, str) else finding
         if not expected:
@@ -76,6 +72,22 @@ class AnswerGrader(Generic[T]):
     def for_event_loop(self) -> InlineGrader | StagedGrader:
         """Our own rules take linear time. A user's pattern may not, so it runs on a thread."""
         return _OnThreads(self) if self.may_block else self
+
+    def _finding(self, reply: str | None, expected: list[T], task: Task) -> WrongAnswer | str | None:
+        if reply is None:
+            return self.unfinished
+        if self._extract and not (reply := (last_match(self._extract, reply) or "").strip()):
+            return f"{NO_ANSWER}: `extract` does not match"
+        return self.mistake(reply, expected, task)
+
+    def _why_unread(self, trajectory: Trajectory, expected: list[T], *, is_right: bool) -> str | None:
+        def opens_with_its_answer(reply: str) -> bool:
+            """Reasoning may open with "Yes," and go on to a guess, which must earn nothing."""
+            if (opening := opening_answer(reply, trajectory.task)) is None:
+                return False
+            return not is_right or self._finding(opening, expected, trajectory.task) is None
+
+        return why_unread(trajectory, self._when_cut_off, opens_with_its_answer)
 
 
 def _own_answer(trajectory: Trajectory) -> str | None:

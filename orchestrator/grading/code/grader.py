@@ -50,7 +50,7 @@ class CodeGrader(StagedGrader):
 
     async def grade(self, trajectory: Trajectory) -> Score:
         reply = trajectory.completion
-        if unread := why_unread(trajectory, self._config.when_cut_off, lambda own, _: starts_with_code(own)):
+        if unread := why_unread(trajectory, self._config.when_cut_off, starts_with_code):
             return _zero(unread)
         if (visible := without_reasoning(reply)) is None:
             return _zero(f"{NO_ANSWER}: {UNFINISHED}")

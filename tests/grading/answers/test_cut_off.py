@@ -41,7 +41,10 @@ def test_it_is_read_only_with_a_sign_that_the_reasoning_is_over(graders, type, t
         assert score(cut_off(f"Well.{closing}{reply}", answer)).value == 1
     for field, value in (("reasoning", "Well."), ("reasoning_tokens", 3)):
         setattr((apart := cut_off(reply, answer)).turns[0], field, value)
+        apart.turns[0].completion_tokens = 9
         assert score(apart).value == 1
+    apart.turns[0].reasoning_tokens = 9  # so all of the text is reasoning
+    assert score(apart).value == 0
     trajectory.stop_reason = StopReason.CONTEXT_OVERFLOW
     assert score(trajectory).value == 1
 
@@ -64,6 +67,14 @@ def test_one_that_starts_with_its_answer_or_runs_on_is_read(graders, type, reply
     trajectory = cut_off(reply, ANSWERS[type])
     assert scorer(graders, type)(trajectory).value == 1
     assert scorer(graders, type, when_cut_off="zero")(trajectory).value == 0
+
+
+@pytest.mark.parametrize("type", ["numeric", "math"])
+@pytest.mark.parametrize("opening", ["Yes, let me think.", "A. First", "2.\nHmm.", "Answer: 7? Hmm, no."])
+def test_an_opening_that_looks_like_an_answer_does_not_let_a_later_guess_count(graders, type, opening):
+    trajectory = cut_off(f"{opening} So the answer is 18.\nLet me check this again by", "18")
+    assert scorer(graders, type, when_cut_off="grade")(trajectory).value == 1
+    assert scorer(graders, type)(trajectory).value == 0
 
 
 def test_an_agent_cannot_make_an_answer_of_it(graders):
