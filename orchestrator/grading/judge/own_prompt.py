@@ -2,6 +2,8 @@
 
 import asyncio
 
+import regex
+
 from orchestrator.errors import Fault, Refused
 from orchestrator.grading.answers.pattern import TIMEOUT_S, compile_pattern
 from orchestrator.grading.answers.references import quote
@@ -11,6 +13,8 @@ from orchestrator.grading.judge.prompt import on_scale, only, verdict_text
 from orchestrator.grading.judge.rubric import render_rubric
 from orchestrator.grading.judge.transcript import as_answer, question_of, transcript_of
 from orchestrator.types import Message, Reply, Score, Trajectory
+
+_LONGEST_MARK = 100
 
 
 class OwnQuestion:
@@ -63,11 +67,11 @@ class OwnQuestion:
             raise Refused("it may have repeated a verdict from the text that it grades", kind="bad_verdict")
 
     def _matches(self, text: str) -> list[tuple[str, str]]:
-        """Each whole match, with its verdict."""
+        """Each verdict with the mark before it, and alone."""
         pattern = compile_pattern(self._config.verdict or "", ignore_case=False)
         try:
             matches = pattern.finditer(text.strip(), timeout=TIMEOUT_S, concurrent=True)
-            return [(match[0].strip(), match[pattern.groups] or "") for match in matches]
+            return [(_with_mark(match).strip(), match[pattern.groups] or "") for match in matches]
         except TimeoutError:
             problem = f"the pattern took more than {TIMEOUT_S:g} s; simplify `verdict`"
             raise Fault(problem, kind="timeout") from None
@@ -80,3 +84,14 @@ class OwnQuestion:
             if label.casefold() == words.casefold():
                 return scores[label]
         raise Refused(f"its verdict {quote(words)} was none of {', '.join(scores)}", kind="bad_verdict")
+
+
+def _with_mark(match: regex.Match[str]) -> str:
+    """The least of a match that its pattern needs, up to the verdict's end. `.*` takes in any prose."""
+    pattern, text = match.re, match.string
+    start, end = match.span(pattern.groups)
+    for first in range(start, max(match.start(), start - _LONGEST_MARK), -1):
+        again = pattern.match(text[first : match.end()], timeout=TIMEOUT_S, concurrent=True)
+        if again and again.span(pattern.groups) == (start - first, end - first):
+            return text[first:end]
+    return text[match.start() : end] if end >= 0 else ""
