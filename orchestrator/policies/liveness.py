@@ -6,6 +6,7 @@ A server that is slow is alive. Only a failed connection, a proxy's word, or a l
 import asyncio
 import contextlib
 import email.utils
+import errno
 import itertools
 import re
 import time
@@ -22,7 +23,10 @@ CHECK_EVERY_S = 1.0
 START_TIME_EVERY = 5
 """In checks. The metrics are a long page."""
 UNAVAILABLE_S = 2.0
-"""How long a 503 must last. A proxy also sheds a burst of load with it."""
+"""How long a 503 or a network's fault must last. A proxy also sheds a burst of load with 503."""
+_CLOSED = "closed"
+_BY_THE_SERVER = (errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE)
+_OUR_OWN = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 _THROTTLED_S = 30.0
 # Longer than it may take to connect, so that a host that is gone is not taken for a slow one.
 _ANSWER_S = net.CONNECT_TIMEOUT_S + 5
@@ -47,8 +51,10 @@ class Liveness:
                 if (answer := await self._get(url)) is None or answer.status not in (502, 503):
                     break
             except Fault as fault:
-                if tries:  # a single connection can break for any reason
+                # A single connection can break for any reason, and a network can fail for a moment.
+                if tries and (fault.kind == _CLOSED or time.monotonic() - began >= UNAVAILABLE_S):
                     return str(fault)
+                await asyncio.sleep(0 if fault.kind == _CLOSED else CHECK_EVERY_S / 4)
             else:
                 if tries and (answer.status == 502 or time.monotonic() - began >= UNAVAILABLE_S):
                     return f"HTTP {answer.status} from {net.origin(url)}"
@@ -90,7 +96,7 @@ class Liveness:
         return None
 
     async def _get(self, url: URL) -> net.Response | None:
-        """None if it is slow. Each request has a new connection, which shows that the server listens."""
+        """None if it is slow, or the fault is on our side. A new connection shows that the server listens."""
         try:
             async with (
                 asyncio.timeout(_ANSWER_S) as deadline,
@@ -99,9 +105,12 @@ class Liveness:
             ):
                 body = await net.read_body(answer)
         except net.TRANSPORT_ERRORS as error:
-            if deadline.expired():
+            number = getattr(error, "errno", None)
+            proxy_is_away = isinstance(error, aiohttp.ClientProxyConnectionError)
+            if deadline.expired() or number in _OUR_OWN or proxy_is_away:
                 return None
-            raise net.transport_fault(error, url) from None
+            closed = number in _BY_THE_SERVER or isinstance(error, aiohttp.ServerDisconnectedError)
+            raise Fault(str(net.transport_fault(error, url)), kind=_CLOSED if closed else "network") from None
         closes = "close" in answer.headers.get("Connection", "").lower()
         self._keeps_connections = answer.version == aiohttp.HttpVersion11 and not closes
         self._gap_s = _THROTTLED_S if answer.status == 429 else CHECK_EVERY_S

@@ -55,10 +55,11 @@ class StepOwners:
         _remember(self._asked, client, asked := self._asked.get(client, time.monotonic()))
         while True:
             others = {name for name in (self._owners.get(step), pausing) if name and name != client}
-            if any(self._heard.get(name, asked) > asked for name in others):
+            running = others.difference(self._closed)
+            if any(self._heard.get(name, asked) > asked for name in running):
                 self._asked.pop(client, None)
                 raise KeyInUse(_TWO_CLIENTS)
-            last = [self._heard.get(name, self._started) for name in others if name not in self._closed]
+            last = [self._heard.get(name, self._started) for name in running]
             if not last or (gone_at := max(last) + SILENCE_S) <= time.monotonic():
                 break
             if (now := time.monotonic()) >= deadline:

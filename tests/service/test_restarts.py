@@ -129,3 +129,12 @@ async def test_a_call_from_before_an_update_does_not_state_its_version_to_a_new_
     with pytest.raises(StopRun, match="changed to version 2"):
         await waiting
     assert (await client.health()).policy_version == 2
+
+
+async def test_a_client_that_closes_while_another_waits_for_its_step_is_gone():
+    owners = step_owners.StepOwners()
+    assert await owners.take("0.0", "first", None, 60)
+    second = asyncio.create_task(owners.take("0.0", "second", None, 60))
+    await asyncio.sleep(0)
+    owners.hear("first", closing=True)
+    assert await second

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import signal
 import subprocess
 import sys
@@ -15,7 +16,10 @@ from aiohttp import web
 from orchestrator import ConfigError
 from orchestrator.client import Client
 from orchestrator.policies import liveness
+from orchestrator.policies.config import OpenAIConfig
+from orchestrator.policies.server_control import ServerAddress
 from orchestrator.testing.server import LoopbackServer
+from orchestrator.util.secrets import Secrets
 from support import sums, until, unused_port
 from support.updates import states, trainer, until_states, versions
 
@@ -158,6 +162,45 @@ async def test_a_server_that_is_slow_or_refuses_now_and_then_keeps_its_version(o
         await proxy.checked(3)
         server.process.send_signal(signal.SIGCONT)
         assert versions(await engine.collect(1, policy_version=3)) == {3}
+
+
+@pytest.mark.parametrize(
+    ("number", "times", "gone"),
+    [
+        (errno.EMFILE, 99, False),
+        (errno.EHOSTUNREACH, 3, False),
+        (errno.ECONNREFUSED, 1, False),
+        (errno.ECONNREFUSED, 2, True),
+    ],
+)
+async def test_a_fault_of_ours_or_a_moment_without_network_is_no_restart(
+    pair, monkeypatch, number, times, gone
+):
+    errors, get = [OSError(number, "no")] * times, aiohttp.ClientSession.get
+
+    def failing(*args, **options):
+        if errors:
+            raise errors.pop()
+        return get(*args, **options)
+
+    monkeypatch.setattr(aiohttp.ClientSession, "get", failing)
+    monkeypatch.setattr(liveness, "UNAVAILABLE_S", 3600)
+    config = OpenAIConfig(type="openai", base_url=pair[0].base_url, model="m")
+    server = liveness.Liveness(ServerAddress(pair[0].base_url, config, Secrets()))
+    assert bool(await server.why_gone()) == gone
+
+
+async def test_a_settled_doubt_does_not_refuse_an_evaluation_whose_turns_have_no_version(
+    out, started, monkeypatch
+):
+    server = started()
+    async with trainer(out, [server]) as engine:
+        await engine.collect(1, policy_version=3)
+        server.restart()
+        await until_states(engine, STALE)
+        await engine.add_replica(server.base_url, policy_version=3)
+        monkeypatch.setattr("orchestrator.policies.replicas.version_of", lambda *_, **__: None)
+        assert versions(await engine.evaluate(tasks=sums(1), policy_version=3)) == {None}
 
 
 async def test_a_trainer_may_restart_the_server_to_update_it(out, started, caplog):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from orchestrator.calls.replica_table import ReplicaTable
 from orchestrator.episodes.runtime import VariantRuntime
 from orchestrator.errors import ConfigError
 from orchestrator.ledger import on_demand
@@ -39,18 +40,21 @@ async def play_at_version(
         no_feedback=evaluation,
         sampling=sampling,
     )
+    sure = _doubts(gate.table)
     new = await submit()
     while True:
         batch = await runner.result(key, began, hand_out=False)
         # A call that was paused at its server went on with the new weights, whether or not it says so.
         unreported = gate.version if gate.table.server else None
         others = _versions_in(batch, unreported) - {version}
-        unknown = evaluation and has_unknown_weights(batch, gate.table)
+        # Calls that bypass the policy never have a version, so a doubt that was settled must not count.
+        undoubted = new and sure is not None and sure == _doubts(gate.table)
+        unknown = evaluation and not undoubted and has_unknown_weights(batch, gate.table)
         if batch.repeated or not (others or unknown) or (new and not evaluation):
             await runner.hand_out(key)
             return batch
         await ledger.call(on_demand.free_key, ledger.db, key)
-        if unknown and new:
+        if unknown and (new or gate.version != version):
             raise ConfigError(
                 "a replica that may have restarted answered during the evaluation of policy_version "
                 f"{version}, so the result may be that of other weights. Load that version into it, call "
@@ -62,7 +66,14 @@ async def play_at_version(
                 f"{version}, so its result would mix the two. Wait for an evaluation before you update the "
                 "weights. If you evaluate again, give the version that the server has now."
             )
+        sure = _doubts(gate.table)
         new = await submit()
+
+
+def _doubts(table: ReplicaTable) -> int | None:
+    """How often replicas have been doubted so far. None while one is stale."""
+    states = table.replicas.values()
+    return None if any(own.status == "stale" for own in states) else sum(own.doubts for own in states)
 
 
 def _versions_in(batch: Batch, unreported: int | None) -> set[int]:
