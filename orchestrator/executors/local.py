@@ -76,7 +76,9 @@ class LocalExecutor:
         else:
             result, grading_s = await graded(runtime, trajectory, self._secrets)
         row = Row(
-            *assignment.key,
+            assignment.key.task,
+            assignment.key.variant,
+            assignment.key.sample,
             assignment.attempt,
             assignment.quiet,
             *result,
@@ -90,6 +92,6 @@ class LocalExecutor:
             spent.get("environment", 0.0),
             grading_s,
             time.time(),
-            events_of(trajectory),
+            token_events=events_of(trajectory),
         )
         return Record(row, body)
