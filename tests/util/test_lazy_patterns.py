@@ -1,4 +1,3 @@
-import gc
 import importlib
 import pkgutil
 import re
@@ -12,10 +11,15 @@ def test_a_lazy_pattern_works_as_the_compiled_one():
     assert (pattern.pattern, pattern.groups, pattern.sub(r"\1", "xABb")) == (r"(a)b+", 1, "xA")
 
 
+def leaves(value):
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
+
+
 def test_every_lazy_pattern_of_ours_compiles():
-    importlib.import_module("orchestrator.policies.refusals")
-    for module in pkgutil.iter_modules(answers.__path__, f"{answers.__name__}."):
-        importlib.import_module(module.name)
-    kind = type(lazy.pattern(""))
-    patterns = [own for own in gc.get_objects() if type(own) is kind]
+    names = [module.name for module in pkgutil.iter_modules(answers.__path__, f"{answers.__name__}.")]
+    modules = map(importlib.import_module, [*names, "orchestrator.policies.refusals"])
+    values = leaves([list(vars(module).values()) for module in modules])
+    patterns = [own for own in values if type(own) is type(lazy.pattern(""))]
     assert len(patterns) > 50 and all(own.groups >= 0 for own in patterns)
