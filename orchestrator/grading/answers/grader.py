@@ -57,9 +57,8 @@ class AnswerGrader(Generic[T]):
 
     def score(self, trajectory: Trajectory) -> Score:
         expected = self.expected(trajectory.task.answer)
-        finding = self._finding(_own_answer(trajectory), expected, trajectory.task)
-        if trajectory.stop_reason in CUT_OFF:
-            finding = self._why_unread(trajectory, expected, is_right=finding is None) or finding
+        unread = self._why_unread(trajectory, expected) if trajectory.stop_reason in CUT_OFF else None
+        finding = unread or self._finding(_own_answer(trajectory), expected, trajectory.task)
         if finding is None:
             return Score(1.0)
         said, answer = (finding, "") if isinstance(finding, str) else finding
@@ -80,12 +79,15 @@ class AnswerGrader(Generic[T]):
             return f"{NO_ANSWER}: `extract` does not match"
         return self.mistake(reply, expected, task)
 
-    def _why_unread(self, trajectory: Trajectory, expected: list[T], *, is_right: bool) -> str | None:
+    def _why_unread(self, trajectory: Trajectory, expected: list[T]) -> str | None:
         def opens_with_its_answer(reply: str) -> bool:
             """Reasoning may open with "Yes," and go on to a guess, which must earn nothing."""
             if (opening := opening_answer(reply, trajectory.task)) is None:
                 return False
-            return not is_right or self._finding(opening, expected, trajectory.task) is None
+            if self._finding(opening, expected, trajectory.task) is None:
+                return True
+            # A reply that is wrong as a whole too is read, so that its note says what it answered.
+            return self._finding(_own_answer(trajectory), expected, trajectory.task) is not None
 
         return why_unread(trajectory, self._when_cut_off, opens_with_its_answer)
 

@@ -77,6 +77,14 @@ def test_an_opening_that_looks_like_an_answer_does_not_let_a_later_guess_count(g
     assert scorer(graders, type)(trajectory).value == 0
 
 
+@pytest.mark.parametrize("when", ["auto", "zero"])
+def test_one_that_is_not_read_is_not_compared(graders, monkeypatch, when):
+    """A comparison can take seconds or crash, which would fail a rollout that must score 0."""
+    grader = graders.config("numeric", when_cut_off=when).build(None)
+    monkeypatch.setattr(grader, "mistake", lambda *_: pytest.fail("it was compared"))
+    assert grader.score(cut_off(THOUGHTS[0].replace("@", "14"), "14")).value == 0
+
+
 def test_an_agent_cannot_make_an_answer_of_it(graders):
     trajectory = cut_off("Okay, so two weeks have 14", 14)
     trajectory.output = "14"
