@@ -79,7 +79,6 @@ class Guard:
     ) -> T:
         # One coroutine, since each further layer would slow down every model call.
         breaker, throttle, version_gate = self.breaker, self._throttle, self._version_gate
-        clock = self._clock if self._clock.in_use else None
         answers, outages = breaker.successes + throttle.answered_elsewhere, breaker.outages
         try:
             if breaker.blocks or delay or version_gate.paused or not throttle.try_acquire():
@@ -87,7 +86,7 @@ class Guard:
             epoch = throttle.sent()
             direct = version_gate.call_began()
             try:
-                result = await timed(send(), self._stage, self.timeout_s, allowance, clock)
+                result = await timed(send(), self._stage, self.timeout_s, allowance, self._clock)
                 throttle.answered()
                 breaker.succeeded()
                 return result

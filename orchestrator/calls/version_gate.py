@@ -34,7 +34,7 @@ class PolicyVersionGate:
         self.version = version
 
     def set_table(self, table: ReplicaTable) -> None:
-        self.table, self.clock.in_use = table, table.server is not None
+        self.table = table
         for follow in self.on_table:
             follow()
         self._load_fell.set()

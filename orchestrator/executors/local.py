@@ -82,7 +82,7 @@ class LocalExecutor:
             assignment.attempt,
             assignment.quiet,
             *result,
-            stop_reason and stop_reason.value,
+            stop_reason and str(stop_reason),
             len(turns),
             prompt_tokens,
             completion_tokens,

@@ -27,7 +27,7 @@ from orchestrator.executors.process import ProcessLink
 from orchestrator.executors.recovery import CrashRecovery
 from orchestrator.executors.shared_limits import SharedThrottle, SharedVersionGate
 from orchestrator.executors.worker_pool import Worker, WorkerPool
-from orchestrator.ledger.records import PENDING, Assignment, Record, Row
+from orchestrator.ledger.records import PENDING, Assignment, Record
 from orchestrator.telemetry import activity
 from orchestrator.telemetry.snapshots import Merger
 from orchestrator.types import Failure, rollout_id
@@ -149,8 +149,7 @@ class RemoteExecutor:
         match message:
             case wire.Played(number, columns, body) if number in worker.rollouts:
                 rollout = self.rollouts[number]
-                key, attempt, quiet = rollout.assignment[:3]
-                row = Row(*key, attempt, quiet, *columns)
+                row = rollout.assignment.row(*columns)
                 if row.stop_reason is not None:
                     self._recovery.triages[rollout.runtime].episode_ended(rollout)
                 self._finish(rollout, Record(row, body))
@@ -254,10 +253,9 @@ class RemoteExecutor:
             rollout.record.set_exception(outcome)
 
     def fail(self, rollout: RemoteRollout, fault: Fault) -> None:
-        key, attempt, quiet = rollout.assignment[:3]
         self._telemetry.stage("scheduler").note("rollout failed", fault)
         result = failed(Failure("executor", fault.kind, self._telemetry.message(fault)))
-        row = Row(*key, attempt, quiet, PENDING, version=self.version_gate.version)
+        row = rollout.assignment.row(PENDING, version=self.version_gate.version)
         self._finish(rollout, Record(result.onto(row), None))
 
     def stop(self, rollouts: list[RemoteRollout], reason: str, kind: str) -> None:

@@ -4,7 +4,9 @@ import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
+
+from msgspec import Struct, structs
 
 from orchestrator.calls.resources import Resources
 from orchestrator.calls.retrying import retry
@@ -31,18 +33,18 @@ ATTEMPTS = 4
 """For a grader that raises `RetryLater`."""
 
 
-class Verdict(NamedTuple):
+class Verdict(Struct):
     reward: float | None
     scores: dict[str, Score]
     error: Failure | None = None
     turn_rewards: list[float] | None = None
 
     def apply_to(self, rollout: Rollout) -> None:
-        rollout.reward, rollout.scores, rollout.error, rollout.turn_rewards = self
+        rollout.reward, rollout.scores, rollout.error, rollout.turn_rewards = structs.astuple(self)
         rollout.status = Outcome.SCORED if self.error is None else Outcome.FAILED
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct):
     name: str
     config: GraderSection
     grader: InlineGrader | StagedGrader

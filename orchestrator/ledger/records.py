@@ -1,6 +1,6 @@
 """What goes into the ledger and comes out of it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -23,7 +23,7 @@ class Key(NamedTuple):
     sample: int
 
 
-class Assignment(NamedTuple):
+class Assignment(msgspec.Struct, frozen=True):
     """A rollout that has no outcome yet."""
 
     key: Key
@@ -34,6 +34,10 @@ class Assignment(NamedTuple):
     task_id: str
     task_json: bytes
     unfinished_in_group: int
+
+    def row(self, *columns: Any, **named: Any) -> "Row":
+        """Takes the columns from `status` on."""
+        return Row(*self.key, self.attempt, self.quiet, *columns, **named)
 
 
 class Row(NamedTuple):

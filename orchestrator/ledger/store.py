@@ -13,9 +13,11 @@ many rows per statement, and reads them back as one value.
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from orchestrator.calls.usage import Usage
 from orchestrator.ledger import images, outbox, spending
@@ -50,7 +52,7 @@ _StoredTask = tuple[int, str, int, int, int, msgspec.Raw, list[_StoredRow]]
 _decode_page = msgspec.json.Decoder(list[_StoredTask]).decode
 
 
-class OpenTask(NamedTuple):
+class OpenTask(msgspec.Struct, frozen=True):
     """One variant's rollouts of one task, of which some have no outcome yet."""
 
     no: int
@@ -62,15 +64,19 @@ class OpenTask(NamedTuple):
     stored: Sequence[_StoredRow] = ()
 
     def assignments(self) -> list[Assignment]:
-        no, variant, task_id, samples, quiet, json, rows = self
-        states = dict.fromkeys(samples, (1, quiet, PENDING))
-        for sample, attempt, is_quiet, status in rows:
+        states = {}
+        for sample in self.samples:
+            states[sample] = (1, self.quiet, PENDING)
+        for sample, attempt, quiet, status in self.stored:
             if status in UNFINISHED:
-                states[sample] = (attempt, bool(is_quiet), status)
+                states[sample] = (attempt, bool(quiet), status)
             else:
                 del states[sample]
-        left = len(states)
-        return [Assignment(Key(no, variant, n), *state, task_id, json, left) for n, state in states.items()]
+        found = []
+        for sample, (attempt, quiet, status) in states.items():
+            key = Key(self.no, self.variant, sample)
+            found.append(Assignment(key, attempt, quiet, status, self.id, self.json, len(states)))
+        return found
 
 
 def commit(
@@ -131,8 +137,8 @@ def unfinished(db: Connection, variant: int, after: int, share: int = 1) -> list
     if ended == "removed":  # only a regrade asks, and must not wait for rollouts that will never be played
         played = [[row for row in task.stored if row[3] != PENDING] for task in page]
         pairs = zip(page, played, strict=True)
-        page = [task._replace(samples=[row[0] for row in rows], stored=rows) for task, rows in pairs]
-    return sorted(page)
+        page = [structs.replace(task, samples=[row[0] for row in rows], stored=rows) for task, rows in pairs]
+    return sorted(page, key=attrgetter("no"))
 
 
 def stored(db: Connection, task: int, variant: int, sample: int | None = None) -> list[Record]:

@@ -235,8 +235,8 @@ class Replicas:
         return gone and replica.answered_at == replica.state.version
 
     def _within(self, seconds: float, replica: Replica, call: Awaitable[Reply]) -> Awaitable[Reply]:
-        clock = self._resources.clock if self._resources.clock.in_use else None
-        return within(seconds, call, f"no answer from {replica.name} within {seconds:g} s", clock=clock)
+        problem = f"no answer from {replica.name} within {seconds:g} s"
+        return within(seconds, call, problem, clock=self._resources.clock)
 
     def _take_back(self, replica: Replica) -> None:
         if replica.dropped:

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
+from msgspec import structs
+
 from orchestrator.calls.gates import Slots
 from orchestrator.calls.usage import TokenCounts, Usage
 from orchestrator.episodes import outcomes
@@ -102,7 +104,7 @@ class OutcomeWriter:
         try:
             await self._writer.flushed()
             for assignment in waiting:
-                await self.resume(runtime, assignment._replace(status=PLAYED))
+                await self.resume(runtime, structs.replace(assignment, status=PLAYED))
         except StopRun as reason:
             self._on_stop(runtime, reason)
         finally:

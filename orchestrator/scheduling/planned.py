@@ -7,7 +7,7 @@ Beside a slow model or grader, the others on its endpoint still get at least hal
 
 import asyncio
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from orchestrator.episodes.runtime import VariantRuntime
@@ -77,8 +77,8 @@ class PlannedWork:
             alike[self._kinds[queue.runtime]].append(queue)
         self._pacers = [Pacer(own, lambda queue: components.held_up(queue.runtime)) for own in alike.values()]
         self._least_share = max(1, components.job.concurrency // (2 * len(numbers)))
-        self._by_endpoint: Counter[int] = Counter()
-        self._by_kind: Counter[int] = Counter()
+        self._by_endpoint = {runtime.endpoint: 0 for runtime in runtimes}
+        self._by_kind = dict.fromkeys(self._kinds.values(), 0)
 
     @property
     def exhausted(self) -> bool:

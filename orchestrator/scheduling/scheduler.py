@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import structlog
+from msgspec import structs
 
 from orchestrator.episodes.runtime import VariantRuntime
 from orchestrator.errors import Fault, StopRun
@@ -144,7 +145,7 @@ class Scheduler:
                     task_json = await self._ledger.call(
                         images.load_json, self._ledger.db, assignment.task_json
                     )
-                    assignment = assignment._replace(task_json=task_json)
+                    assignment = structs.replace(assignment, task_json=task_json)
                 if assignment.status != PENDING:
                     await self._outcomes.resume(runtime, assignment)
                 elif self._executor is not None:
@@ -183,5 +184,4 @@ class Scheduler:
 
 
 def _cancelled(assignment: Assignment) -> Record:
-    row = Row(*assignment.key, assignment.attempt, assignment.quiet, "cancelled", finished=time.time())
-    return Record(row, None)
+    return Record(assignment.row("cancelled", finished=time.time()), None)

@@ -44,7 +44,7 @@ async def record_beginning() -> None:
 async def play_once(
     executor: Executor, runtime: VariantRuntime, assignment: Assignment, ledger: Ledger, writer: Writer
 ) -> Record:
-    row = Row(*assignment.key, assignment.attempt, assignment.quiet, PENDING, finished=time.time())
+    row = assignment.row(PENDING, finished=time.time())
     if await ledger.call(store.stored, ledger.db, *assignment.key):
         return Record(failed(_BEGUN).onto(row), None)
     _beginning.set(_Beginning(writer, row))

@@ -164,7 +164,7 @@ def _histogram(
     # The client's own class leaves out the sum and count where buckets are negative; means need both.
     family = Metric(f"rollout_{name}", text, "histogram")
     for values, histogram in samples:
-        edges = [(*values, str(float(bound))) for bound in histogram.bounds] + [(*values, "+Inf")]
+        edges = [(*values, str(bound)) for bound in histogram.bounds] + [(*values, "+Inf")]
         buckets = zip(edges, itertools.accumulate(histogram.counts), strict=True)
         _filled(family, "_bucket", (*labels, "le"), buckets)
         _filled(family, "_count", labels, [(values, sum(histogram.counts))])

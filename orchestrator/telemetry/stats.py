@@ -31,7 +31,7 @@ _LAG_TICK_S = 0.1
 
 class Histogram:
     def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = bounds
+        self.bounds = [float(bound) for bound in bounds]
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
