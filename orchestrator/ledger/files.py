@@ -19,6 +19,7 @@ LEDGER = "ledger.sqlite"
 _APPLICATION_ID = 0x524F4C4C
 # SQLite makes several system calls for each page. Still larger pages would leave much of the file unused.
 _PAGE_BYTES = 2**13
+_PLANNING_CACHE_KIB = 12 * 2**10
 # WAL needs memory that is shared between all who open the file, which these cannot give across hosts.
 _NETWORKED = re.compile(
     r"nfs|lustre|cifs|smb|gpfs|beegfs|ceph|gluster|panfs|weka|afs|9p|virtiofs|fuse(\.|$)|webdav"
@@ -164,6 +165,22 @@ def transaction(db: Connection) -> Iterator[None]:
         db.commit()
     finally:
         db.rollback()
+
+
+@contextmanager
+def planning_transaction(db: Connection) -> Iterator[None]:
+    """For one that may store millions of tasks, while the model waits for its first call.
+
+    Ids land all over their index, so it gets a larger cache. Copying the log into the ledger's file is left
+    to the next commit, or to closing.
+    """
+    settings = {"cache_size": -_PLANNING_CACHE_KIB, "wal_autocheckpoint": 0}
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            stack.callback(db.execute, f"PRAGMA {name} = {scalar(db, f'PRAGMA {name}')}")
+            db.execute(f"PRAGMA {name} = {value}")
+        with transaction(db):
+            yield
 
 
 def get_meta(db: Connection, key: str) -> Any:

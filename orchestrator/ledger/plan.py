@@ -20,7 +20,7 @@ from orchestrator.ledger import edits, outbox, provenance, spending, task_sets, 
 from orchestrator.ledger.connection import Connection, scalar
 from orchestrator.ledger.corrections import Corrections
 from orchestrator.ledger.differences import UNDO_OR_START_ANEW, differences
-from orchestrator.ledger.files import get_meta, set_meta, transaction
+from orchestrator.ledger.files import get_meta, planning_transaction, set_meta
 from orchestrator.ledger.records import FINAL
 from orchestrator.ledger.redo import Consent, Redo
 from orchestrator.ledger.task_files import Reading
@@ -48,7 +48,7 @@ def prepare(
     def text(value: Any) -> str:
         return secrets.mask_json(codec.dumps(value)).decode()
 
-    with transaction(db):
+    with planning_transaction(db):
         _forget_what_never_ran(db)
         _check_shard(db, job)
         stored = _match(db, variants, text)
