@@ -1,10 +1,14 @@
 """`--fail-under`: a least mean reward, or a least difference, for CI."""
 
-from orchestrator.analysis.compare import Comparison
-from orchestrator.analysis.figures import Report
+from typing import TYPE_CHECKING
+
 from orchestrator.analysis.summary import Summary
 from orchestrator.cli import views
 from orchestrator.util import text
+
+if TYPE_CHECKING:
+    from orchestrator.analysis.compare import Comparison
+    from orchestrator.analysis.figures import Report
 
 # A mean that is right on the line may fall short of it by a rounding error.
 _ROUNDING = 1e-9
@@ -23,7 +27,7 @@ def passes_gate(summary: Summary, least: float | None) -> bool:
     return _none_of(problems)
 
 
-def report_passes(report: Report, least: float | None) -> bool:
+def report_passes(report: "Report", least: float | None) -> bool:
     """A mean over part of a run must not pass for the whole run's."""
     if least is None:
         return True
@@ -37,7 +41,7 @@ def report_passes(report: Report, least: float | None) -> bool:
     return passes_gate(report.summary, least) & _none_of(problems)
 
 
-def comparison_passes(comparison: Comparison, least: float | None) -> bool:
+def comparison_passes(comparison: "Comparison", least: float | None) -> bool:
     if least is None:
         return True
     problems = [] if comparison.complete else [f"--fail-under needs whole runs. {comparison.warnings[0]}"]

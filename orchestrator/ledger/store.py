@@ -194,8 +194,8 @@ def keep_token_counts(db: Connection, rollouts: str, values: Sequence[Any] = ())
 
 
 def _accept(db: Connection, records: Sequence[Record]) -> Sequence[Record]:
-    db.execute("SAVEPOINT batch")
     if insert(db, _UPSERT, [record.row for record in records]) == len(records):
         return records
-    db.execute("ROLLBACK TO batch")
+    db.rollback()  # nothing else was written yet, and a savepoint would slow every commit
+    db.execute("BEGIN IMMEDIATE")
     return [record for record in records if insert(db, _UPSERT, [record.row])]

@@ -18,14 +18,12 @@ Awaited = Callable[[], Mapping[int, int]]
 
 
 class Started(Activity):
-    __slots__ = ("began", "holders", "id", "key", "task", "variant")
-
-    def __init__(self, runtime: VariantRuntime, assignment: Assignment) -> None:
-        super().__init__()
-        self.key, self.variant, self.task = assignment.key, runtime.name, assignment.task_id
-        self.id = rollout_id(self.variant, self.task, self.key.sample)
-        self.began = time.monotonic()
-        self.holders = 0
+    id: str
+    key: Key
+    variant: str
+    task: str
+    began: float
+    holders: int = 1
 
 
 class InFlightTable:
@@ -38,9 +36,12 @@ class InFlightTable:
         self._awaited: dict[object, tuple[str, float, Awaited]] = {}
 
     def enter(self, runtime: VariantRuntime, assignment: Assignment) -> Started:
-        if (started := self._started.get(assignment.key)) is None:
-            started = self._started[assignment.key] = Started(runtime, assignment)
-        started.holders += 1
+        key, variant, task = assignment.key, runtime.name, assignment.task_id
+        if (started := self._started.get(key)) is not None:
+            started.holders += 1
+        else:
+            name = rollout_id(variant, task, key.sample)
+            started = self._started[key] = Started(name, key, variant, task, time.monotonic())
         return started
 
     def leave(self, started: Started) -> None:

@@ -72,23 +72,20 @@ class Elsewhere(Protocol):
         """`here` is what holds the rollout in this process, if anything does."""
 
 
-class Activity:
+class Activity(Struct, eq=False, kw_only=True):
     """The notes of one rollout. It has several waits when they are nested, or when its calls overlap."""
 
-    __slots__ = ("elsewhere", "has_agent", "number", "replica", "replies", "retried", "waits")
-
-    def __init__(self) -> None:
-        self.waits: dict[object, Wait] = {}
-        self.replies: Callable[[], int] | None = None
-        """Counts the model's replies in the current attempt."""
-        self.has_agent = False
-        self.replica: str | None = None
-        self.retried: tuple[_Stage, BaseException] | None = None
-        """The fault of the last try, while a call or the episode is being tried again."""
-        self.elsewhere: Elsewhere | None = None
-        """While a worker plays it."""
-        self.number: int | None = None
-        """In that worker: the number by which the coordinator knows it."""
+    waits: dict[object, Wait] = {}
+    replies: Callable[[], int] | None = None
+    """Counts the model's replies in the current attempt."""
+    has_agent: bool = False
+    replica: str | None = None
+    retried: tuple[_Stage, BaseException] | None = None
+    """The fault of the last try, while a call or the episode is being tried again."""
+    elsewhere: Elsewhere | None = None
+    """While a worker plays it."""
+    number: int | None = None
+    """In that worker: the number by which the coordinator knows it."""
 
     def describe(self, wording: Wording) -> Doing:
         replies = self.replies() if self.replies else 0

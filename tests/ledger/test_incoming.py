@@ -1,4 +1,6 @@
+import contextlib
 import json
+import sqlite3
 
 import pytest
 
@@ -61,3 +63,24 @@ def test_a_repeated_id_in_a_later_file_is_named_before_a_bad_row_after_it(stored
     (tmp_path / "b.csv").write_text("id,prompt\n1,p\n2,p\n2,p\n3,\n")
     with pytest.raises(ConfigError, match=r"b.csv:4: the id 'b/2' is also at .*b.csv:3\."):
         stored(path=tmp_path / "*.csv")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_planning_leaves_its_checkpoint_to_the_next_commit(tmp_path, fails):
+    def settings():
+        return [db.execute(f"PRAGMA {name}").fetchone() for name in ("cache_size", "wal_autocheckpoint")]
+
+    ledger, megabytes = tmp_path / files.LEDGER, 10
+    with files.writing(tmp_path) as db:
+        before = settings()
+        with contextlib.suppress(InterruptedError), files.planning_transaction(db):
+            rows = [(number, "x" * 2**20) for number in range(megabytes)]
+            db.executemany("INSERT INTO tasks (task_set, id, body) VALUES (1, ?, ?)", rows)
+            if fails:
+                raise InterruptedError
+        assert settings() == before
+        assert ledger.stat().st_size < 2**20
+        with contextlib.closing(sqlite3.connect(ledger)) as reader:
+            assert reader.execute("SELECT count(*) FROM tasks").fetchone() == (0 if fails else megabytes,)
+        files.set_meta(db, later=1)
+        assert ledger.stat().st_size // 2**20 == (0 if fails else megabytes)
