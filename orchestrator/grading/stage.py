@@ -49,7 +49,6 @@ class _Entry(Struct):
     config: GraderSection
     grader: InlineGrader | StagedGrader
     inline: bool
-    role: str | None
     stage: Stage
 
 
@@ -78,7 +77,7 @@ class Grading:
             else:
                 grader = config.build(self._resources)
             stage = self._telemetry.stage("grading", config.label)
-            entry = _Entry(config.label, config, grader, isinstance(grader, InlineGrader), config.role, stage)
+            entry = _Entry(config.label, config, grader, isinstance(grader, InlineGrader), stage)
             (self._group if config.grades_groups else self._single).append(entry)
             if not isinstance(grader, InlineGrader):
                 await grader.start()
@@ -182,12 +181,9 @@ class Grading:
 
 def _work(entries: list[_Entry], whole: Trajectory) -> list[tuple[_Entry, str, Trajectory]]:
     """Each grader with each side of the episode that it grades, and the name of that score."""
-    work = []
-    for entry in entries:
-        if entry.role is None or entry.role == whole.role:
-            work.append((entry, entry.name, whole))
+    work = [(entry, entry.name, whole) for entry in entries if entry.config.role in (None, whole.role)]
     for role, own in whole.others.items():
-        asked = [entry for entry in entries if entry.role == role or (entry.role is None and own.trained)]
+        asked = (e for e in entries if e.config.role == role or (e.config.role is None and own.trained))
         work += [(entry, score_name(entry.name, role), whole.of(role)) for entry in asked]
     return work
 

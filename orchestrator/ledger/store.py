@@ -64,19 +64,16 @@ class OpenTask(msgspec.Struct, frozen=True):
     stored: Sequence[_StoredRow] = ()
 
     def assignments(self) -> list[Assignment]:
-        states = {}
-        for sample in self.samples:
-            states[sample] = (1, self.quiet, PENDING)
+        states = dict.fromkeys(self.samples, (1, self.quiet, PENDING))
         for sample, attempt, quiet, status in self.stored:
             if status in UNFINISHED:
                 states[sample] = (attempt, bool(quiet), status)
             else:
                 del states[sample]
-        found = []
-        for sample, (attempt, quiet, status) in states.items():
-            key = Key(self.no, self.variant, sample)
-            found.append(Assignment(key, attempt, quiet, status, self.id, self.json, len(states)))
-        return found
+        return [
+            Assignment(Key(self.no, self.variant, sample), *state, self.id, self.json, len(states))
+            for sample, state in states.items()
+        ]
 
 
 def commit(
@@ -194,8 +191,8 @@ def keep_token_counts(db: Connection, rollouts: str, values: Sequence[Any] = ())
 
 
 def _accept(db: Connection, records: Sequence[Record]) -> Sequence[Record]:
+    db.execute("SAVEPOINT batch")
     if insert(db, _UPSERT, [record.row for record in records]) == len(records):
         return records
-    db.rollback()  # nothing else was written yet, and a savepoint would slow every commit
-    db.execute("BEGIN IMMEDIATE")
+    db.execute("ROLLBACK TO batch")
     return [record for record in records if insert(db, _UPSERT, [record.row])]
